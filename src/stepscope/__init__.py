@@ -1,0 +1,59 @@
+"""A flight recorder for model training.
+
+with stepscope.start("runs/a", config={"lr": 3e-4}) as recorder:
+    recorder.watch(model, optimizer)
+    for batch in loader:
+        ...
+        recorder.log({"loss": loss})
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "Recorder",
+    "Rule",
+    "Run",
+    "StepscopeError",
+    "check",
+    "load",
+    "read_scalars",
+    "start",
+]
+
+if TYPE_CHECKING:
+    from stepscope.api.checking import check
+    from stepscope.api.reading import load, read_scalars
+    from stepscope.api.recording import start
+    from stepscope.errors import StepscopeError
+    from stepscope.read.run import Run
+    from stepscope.record.recorder import Recorder
+    from stepscope.records import Finding
+    from stepscope.rules import Rule
+else:
+    # Names load on first use, so a training job never pays for pandas or the web server.
+    _HOMES = {
+        "Finding": "records",
+        "Recorder": "record.recorder",
+        "Rule": "rules",
+        "Run": "read.run",
+        "StepscopeError": "errors",
+        "check": "api.checking",
+        "load": "api.reading",
+        "read_scalars": "api.reading",
+        "start": "api.recording",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in ("records", "rules"):
+            return import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__", "records", "rules"]

@@ -1,0 +1,1 @@
+"""The public functions. They resolve URIs and wire the other parts together."""

@@ -1,0 +1,30 @@
+"""``stepscope.load`` and ``stepscope.read_scalars``."""
+
+import pandas as pd
+
+from stepscope.read import frames
+from stepscope.read.history import History, require_history
+from stepscope.read.logdir import Logdir
+from stepscope.read.run import Run, warn_of_damage
+from stepscope.storage.uris import Uri, open_store
+
+
+def load(uri: Uri) -> Run:
+    """Open one run, finished or still going."""
+    return Run(open_store(uri))
+
+
+def read_scalars(logdir: Uri, *, history: History = "latest") -> pd.DataFrame:
+    """Every scalar of every run below ``logdir``, unsampled.
+
+    The columns are ``run`` (its relative path, or ``.``), ``tag``, ``step``, ``wall_time`` and
+    ``value``. With ``history="all"``, points that a restart superseded are kept.
+    """
+    require_history(history)
+    found = Logdir(open_store(logdir))
+    found.refresh()
+    runs = found.require_runs()
+    frame = frames.scalars(runs, history)
+    for run in runs:
+        warn_of_damage(run)
+    return frame

@@ -1,0 +1,106 @@
+"""``stepscope.start``."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from stepscope.errors import NotFoundError, StorageError
+from stepscope.formats.manifest import Manifest
+from stepscope.formats.plain import plain
+from stepscope.formats.process import this_process
+from stepscope.frameworks import InstalledFrameworks
+from stepscope.read.contents import RunContents
+from stepscope.read.logdir import Logdir
+from stepscope.record.notices import notify
+from stepscope.record.recorder import Recorder
+from stepscope.record.values import as_step
+from stepscope.record.writer import Writer
+from stepscope.rules.diagnosis import Rules, resolve_rules
+from stepscope.storage.local import LocalStore, reason
+from stepscope.storage.uris import Uri, open_store
+
+
+def start(
+    uri: Uri | None = None,
+    *,
+    config: Any = None,
+    step: int | None = None,
+    resume: bool = False,
+    rules: Rules | None = None,
+) -> Recorder:
+    """Begin recording a run, or a new attempt at an existing one.
+
+    Args:
+        uri: The run's folder. By default a new one in ``runs/``.
+        config: The job's settings: a mapping, a dataclass or an ``argparse.Namespace``.
+        step: The step to count from, as after loading a checkpoint. What earlier attempts
+            wrote from that step on is hidden, never deleted.
+        resume: Count on from the run's last step. ``step`` takes precedence.
+        rules: The rules to run while training, in place of the default ones.
+    """
+    if os.environ.get("STEPSCOPE_DISABLED", "").lower() not in ("", "0", "false", "no", "off"):
+        return Recorder("" if uri is None else os.fspath(uri), None, InstalledFrameworks())
+    settings = {} if config is None else plain(config)
+    if not isinstance(settings, dict):
+        raise TypeError(f"config must be a mapping, not {type(config).__name__}.")
+    step = None if step is None else as_step(step)
+    live_rules = resolve_rules(rules)
+    store = open_store(_new_run_path() if uri is None else uri)
+    earlier = _earlier_attempts(store)
+    now = time.time()
+    manifest = Manifest(
+        attempt=_next_attempt(earlier),
+        first_step=_first_step(earlier, step, resume),
+        started=now,
+        heartbeat=now,
+        process=this_process(),
+        config=settings,
+    )
+    try:
+        writer = Writer(store.root, manifest, live_rules)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot record to {store.uri}: {reason(error)}. Name a folder that can be written."
+        ) from None
+    if uri is None:
+        notify(f"recording to {store.uri}")
+    elif earlier and earlier.last_step is not None and step is None and not resume:
+        notify(
+            f"{store.uri} already holds a run, up to step {earlier.last_step}. Starting again from "
+            "step 0: the earlier steps are kept, but hidden. Pass resume=True or step=N to go on."
+        )
+    return Recorder(store.uri, writer, InstalledFrameworks())
+
+
+def _new_run_path() -> Path:
+    # Not from `random`, whose stream belongs to the job.
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+
+
+def _earlier_attempts(store: LocalStore) -> RunContents | None:
+    if not os.path.isdir(store.root):  # noqa: PTH112 (Path.is_dir raises if a parent is private)
+        return None
+    logdir = Logdir(store, only_root=True)
+    try:
+        logdir.refresh()
+        return logdir.require_runs()[0]
+    except NotFoundError:
+        return None
+
+
+def _next_attempt(earlier: RunContents | None) -> int:
+    last = earlier.sources[-1].attempt if earlier else None
+    return 0 if last is None else last + 1
+
+
+def _first_step(earlier: RunContents | None, step: int | None, resume: bool) -> int:
+    if step is not None:
+        return step
+    if not (resume and earlier):
+        return 0
+    last = earlier.last_step
+    if last is None:  # only the points themselves can say
+        ends = (earlier.series(tag).steps.max(initial=-1) for tag in earlier.tags())
+        last = int(max(ends, default=-1))
+    return last + 1

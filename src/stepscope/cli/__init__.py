@@ -1,0 +1,47 @@
+"""The ``stepscope`` command: one module for each subcommand, which only parses and prints.
+
+Each imports what does the work when it is called, so that ``--help`` is instant.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from stepscope import __version__
+from stepscope.cli.check import check
+from stepscope.cli.demo import demo
+from stepscope.cli.ls import ls
+from stepscope.cli.output import BAD_INPUT, complain
+from stepscope.cli.serve import serve
+from stepscope.errors import StepscopeError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in demo, serve, check, ls:
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stepscope {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A flight recorder for model training."""
+
+
+def main() -> None:
+    for stream in sys.stdout, sys.stderr:  # a name that the terminal cannot show is no error
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="stepscope")
+    except StepscopeError as error:
+        complain(error)
+        sys.exit(BAD_INPUT)

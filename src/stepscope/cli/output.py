@@ -1,0 +1,67 @@
+"""Printing, for people and for programs."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from textwrap import fill
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from stepscope.records import Finding
+
+FOUND_PROBLEMS, BAD_INPUT = 1, 2
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for a program to read.")]
+
+STYLES = {
+    "critical": "bold red",
+    "warning": "bold yellow",
+    "info": "dim",
+    "running": "blue",
+    "failed": "red",
+    "lost": "red",
+}
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def console() -> Console:
+    """Lines are wrapped for a terminal, and left whole for a pipe."""
+    return Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def literal(text: object, style: str = "") -> Text:
+    """A user's text, in which neither Rich nor the terminal finds anything to obey."""
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text)), style)
+
+
+def complain(problem: object) -> None:
+    print(literal(problem).plain, file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    from stepscope.formats.plain import plain
+
+    print(json.dumps(plain(value), indent=2))
+
+
+def print_findings(findings: "Sequence[Finding]") -> None:
+    out = console()
+    for run, of_run in groupby(findings, lambda finding: finding.run):
+        named = run not in (None, ".")
+        if named:
+            out.print(literal(run, "bold underline"))
+        for finding in of_run:
+            indent = "  " * (named + bool(finding.caused_by))
+            headline, *body = (literal(line).plain for line in str(finding).split("\n"))
+            rest = headline.removeprefix(finding.severity)
+            out.print(Text.assemble(indent, (finding.severity, STYLES[finding.severity]), rest))
+            for line in body:
+                print(fill(line, out.width, initial_indent=indent, subsequent_indent=indent))
+            print()

@@ -1,0 +1,63 @@
+"""The demo's training loop. It uses stepscope as any script would."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from stepscope.api.recording import start
+from stepscope.demo.model import CONTEXT, WIDTH, Transformer
+from stepscope.demo.text import VOCABULARY, Text
+
+STEPS, BATCH, RATE, WARM_UP = 300, 16, 6e-3, 20
+
+
+class Recipe(NamedTuple):
+    name: str
+    story: str
+    safe_softmax: bool = True
+    late_head: bool = False
+
+
+RECIPES = (
+    Recipe("healthy", "nothing is wrong"),
+    Recipe("fp16-softmax", "a hand-written softmax runs in float16", safe_softmax=False),
+    Recipe("new-head", "the output layer is replaced after the optimizer is made", late_head=True),
+)
+
+
+def train(recipe: Recipe, folder: Path) -> Iterator[None]:
+    """Train and record one run, yielding after each step."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # at this size more gain little, and crawl on a busy machine
+    text = Text(CONTEXT)
+    model = Transformer(safe_softmax=recipe.safe_softmax)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
+    if recipe.late_head:
+        model.head = nn.Linear(WIDTH, VOCABULARY)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _rate_factor)
+
+    with start(folder, config={"lr": RATE, "batch": BATCH, "steps": STEPS}, step=0) as recorder:
+        recorder.watch(model, optimizer)
+        for step in range(STEPS):
+            loss = _loss(model, *text.batch(BATCH))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            recorder.log({"train/loss": loss, "lr": schedule.get_last_lr()[0]})
+            schedule.step()
+            if step % 25 == 24:
+                with torch.no_grad():
+                    recorder.log({"val/loss": _loss(model, *text.held_out())})
+            yield
+
+
+def _loss(model: nn.Module, characters: Tensor, following: Tensor) -> Tensor:
+    return cross_entropy(model(characters).flatten(0, 1), following.flatten())
+
+
+def _rate_factor(step: int) -> float:
+    return min((step + 1) / WARM_UP, 1 - 0.7 * step / STEPS)

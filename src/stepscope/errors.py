@@ -1,0 +1,31 @@
+"""Errors that a user can act on. Each message says what failed, where, and what to do next."""
+
+
+class StepscopeError(Exception):
+    """The base of every error that stepscope raises about a run or its storage."""
+
+
+class NotFoundError(StepscopeError, FileNotFoundError):
+    """There is nothing to read at the given place."""
+
+
+class StorageError(StepscopeError, OSError):
+    """A place cannot be read or written."""
+
+
+class FormatError(StepscopeError, ValueError):
+    """Stored bytes are not what their format promises."""
+
+
+class NewerFormatError(FormatError):
+    """A run was written by a later release."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short text, such as ``ValueError: no such layer``."""
+    try:
+        text = str(error).strip()
+    except Exception:
+        text = ""
+    name = type(error).__name__
+    return f"{name}: {text}" if text else name

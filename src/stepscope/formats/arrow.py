@@ -1,0 +1,70 @@
+"""Self-contained Arrow IPC batches.
+
+Columns are assembled from buffers because ``pyarrow.array`` imports pandas, which would cost
+every training job a third of a second and tens of megabytes.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_WRITE = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+_READ = pa.ipc.IpcReadOptions(use_threads=False)
+_DTYPES = {pa.int64(): np.int64, pa.float64(): np.float64}
+
+
+def numbers(values: NDArray[Any]) -> pa.Array:
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), values.size, [None, buffer])
+
+
+def column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """A column of strings, booleans, 64-bit numbers or lists of those. ``None`` is null."""
+    children = None
+    if kind == pa.string():
+        encoded = [(value or "").encode(errors="backslashreplace") for value in values]
+        buffers = [_offsets(encoded), pa.py_buffer(b"".join(encoded))]
+    elif kind == pa.bool_():
+        buffers = [_bits(values)]
+    elif pa.types.is_list(kind):
+        buffers = [_offsets(values)]
+        children = [numbers(np.fromiter(chain.from_iterable(values), _DTYPES[kind.value_type]))]
+    else:
+        filled = [0 if value is None else value for value in values]
+        buffers = [pa.py_buffer(np.array(filled, _DTYPES[kind]))]
+    valid = _bits([value is not None for value in values]) if None in values else None
+    return pa.Array.from_buffers(kind, len(values), [valid, *buffers], children=children)
+
+
+def dictionary(indices: NDArray[np.int32], words: Sequence[str]) -> pa.Array:
+    kind = pa.dictionary(pa.int32(), pa.string())
+    buffers = [None, pa.py_buffer(indices)]
+    return pa.DictionaryArray.from_buffers(kind, len(indices), buffers, column(words, pa.string()))
+
+
+def encode(columns: Mapping[str, pa.Array], metadata: Mapping[str, str]) -> bytes:
+    schema = pa.schema([(name, array.type) for name, array in columns.items()], metadata)
+    batch = pa.RecordBatch.from_arrays(list(columns.values()), schema=schema)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, schema, options=_WRITE) as stream:
+        stream.write_batch(batch)
+    payload: bytes = sink.getvalue().to_pybytes()
+    return payload
+
+
+def decode(payload: bytes) -> pa.RecordBatch:
+    batch = pa.ipc.open_stream(payload, options=_READ).read_next_batch()
+    batch.validate(full=True)
+    return batch
+
+
+def _offsets(items: Sequence[Sequence[Any]]) -> pa.Buffer:
+    return pa.py_buffer(np.fromiter(accumulate(map(len, items), initial=0), np.int32))
+
+
+def _bits(values: Sequence[bool]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(np.array(values, bool), bitorder="little"))

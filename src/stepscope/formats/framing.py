@@ -1,0 +1,81 @@
+"""TensorBoard's record framing: a length, its checksum, a payload, and its checksum."""
+
+import re
+import struct
+from typing import NamedTuple
+
+from google_crc32c import value as crc32c
+
+MAX_PAYLOAD = 1 << 30
+"""A record that claims to be longer than this is treated as damage."""
+
+_HEADER = struct.Struct("<QI")
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
+HEADER_SIZE = _HEADER.size
+OVERHEAD = _HEADER.size + _CHECKSUM.size
+
+# Only where the upper half of a length is zero, and the rest is not, is a checksum worth trying.
+_PLAUSIBLE_HEADER = re.compile(rb"(?=(?!\0{12}).{4}\0{4}.{4})", re.DOTALL)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class Scan(NamedTuple):
+    """What a buffer held. Bytes from ``consumed`` on are the start of an unfinished record."""
+
+    payloads: list[Span]
+    damage: list[Span]
+    consumed: int
+
+
+def frame(payload: bytes) -> bytes:
+    length = _LENGTH.pack(len(payload))
+    return b"".join(
+        (length, _CHECKSUM.pack(_masked(length)), payload, _CHECKSUM.pack(_masked(payload)))
+    )
+
+
+def scan(data: bytes) -> Scan:
+    """Find every intact record. After damage, carry on at the next intact header."""
+    payloads: list[Span] = []
+    damage: list[Span] = []
+    position = 0
+    while position + HEADER_SIZE <= len(data):
+        length = payload_length(data, position)
+        if length is not None:
+            start = position + HEADER_SIZE
+            end = start + length
+            if end + _CHECKSUM.size > len(data):
+                break
+            if _masked(data[start:end]) == _CHECKSUM.unpack_from(data, end)[0]:
+                payloads.append(Span(start, end))
+                position = end + _CHECKSUM.size
+                continue
+        # The length of a damaged record is not trusted: it may have been cut short and written on.
+        resume = _next_header(data, position + 1)
+        damage.append(Span(position, resume))
+        position = resume
+    return Scan(payloads, damage, position)
+
+
+def payload_length(data: bytes, position: int = 0) -> int | None:
+    """The length in the header at ``position``, or ``None`` if that is not an intact header."""
+    length, checksum = _HEADER.unpack_from(data, position)
+    intact = length <= MAX_PAYLOAD and _masked(data[position : position + 8]) == checksum
+    return length if intact else None
+
+
+def _next_header(data: bytes, start: int) -> int:
+    for candidate in _PLAUSIBLE_HEADER.finditer(data, start):
+        if payload_length(data, candidate.start()) is not None:
+            return candidate.start()
+    return max(start, len(data) - HEADER_SIZE + 1)
+
+
+def _masked(data: bytes) -> int:
+    crc: int = crc32c(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,0 +1,84 @@
+"""``writer.json``: who wrote a part of a run, and how that writer is doing."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from stepscope.errors import FormatError, NewerFormatError
+from stepscope.records import Gap
+
+FORMAT_VERSION = 1
+
+WriterStatus = Literal["running", "finished", "failed"]
+
+
+@dataclass
+class Manifest:
+    attempt: int
+    first_step: int
+    started: float
+    heartbeat: float
+    status: WriterStatus = "running"
+    rank: int = 0
+    last_step: int | None = None
+    error: str | None = None
+    traceback: str | None = None
+    process: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    own_counters: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+
+
+_JSON_TYPES: dict[str, Any] = {
+    "attempt": int,
+    "first_step": int,
+    "started": int | float,
+    "heartbeat": int | float,
+    "status": str,
+    "rank": int,
+    "last_step": int | None,
+    "error": str | None,
+    "traceback": str | None,
+    "process": dict,
+    "config": dict,
+    "own_counters": list,
+    "gaps": list,
+}
+
+
+def encode(manifest: Manifest) -> bytes:
+    gaps = [dataclasses.asdict(gap) for gap in manifest.gaps]
+    return json.dumps({"format_version": FORMAT_VERSION, **vars(manifest), "gaps": gaps}).encode()
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    """Parse a manifest of the run at ``where``. Keys from later releases are ignored."""
+    try:
+        fields = json.loads(data)
+        version = fields["format_version"]
+        if version <= FORMAT_VERSION:
+            return _manifest(fields)
+    except KeyError as error:
+        raise FormatError(f"it has no {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise FormatError(f"it is not a writer's manifest ({error})") from None
+    raise NewerFormatError(
+        f"Cannot open {where}: it has format version {version}, and this stepscope reads up to "
+        f"version {FORMAT_VERSION}. Upgrade stepscope."
+    )
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
+    for name, kind in _JSON_TYPES.items():
+        if not isinstance(fields[name], kind):
+            raise TypeError(f"{name} has the wrong type")
+    if fields["status"] not in get_args(WriterStatus):
+        raise ValueError(f"unknown status {fields['status']!r}")
+    manifest = Manifest(**{name: fields[name] for name in _JSON_TYPES})
+    manifest.own_counters = [str(tag) for tag in manifest.own_counters]
+    manifest.gaps = [
+        Gap(int(gap["step"]), float(gap["wall_time"]), str(gap["what"]), str(gap["reason"]))
+        for gap in fields["gaps"]
+    ]
+    return manifest

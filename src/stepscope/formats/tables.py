@@ -1,0 +1,99 @@
+"""``tables-<n>.records``: framed Arrow batches, each of which names its table."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from stepscope.errors import FormatError
+from stepscope.formats import arrow, updates
+from stepscope.formats.framing import frame
+from stepscope.formats.plain import plain
+from stepscope.formats.updates import UpdateBlock
+from stepscope.records import Finding, NonFinite, Parameter, TensorStats, Update
+
+Row: TypeAlias = UpdateBlock | TensorStats | NonFinite | Finding
+
+_INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
+
+_TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
+    NonFinite: (
+        "non_finite",
+        {"step": _INT, "wall_time": _FLOAT}
+        | dict.fromkeys(["phase", "layer", "kind"], _TEXT)
+        | {"mask_like": pa.bool_()},
+    ),
+    TensorStats: (
+        "stats",
+        {"step": _INT, "wall_time": _FLOAT}
+        | dict.fromkeys(["role", "tag", "layer"], _TEXT)
+        | dict.fromkeys(["count", "nan_count", "inf_count"], _INT)
+        | dict.fromkeys(["mean", "std", "min", "max", "zero_share", "update_ratio"], _FLOAT)
+        | {"histogram": pa.list_(_INT)},
+    ),
+    Finding: (
+        "findings",
+        {"step": _INT, "rank": _INT}
+        | dict.fromkeys(["rule", "severity", "layer", "tag", "message", "advice"], _TEXT)
+        | dict.fromkeys(["evidence", "caused_by"], _TEXT),  # JSON
+    ),
+}
+_TYPES = {name: kind for kind, (name, _) in _TABLES.items()}
+_JSON_COLUMNS = ("evidence", "caused_by")
+
+
+def encode(records: Iterable[object]) -> bytes:
+    """Frame the records that belong in a table."""
+    rows: dict[type, list[Any]] = defaultdict(list)
+    blocks: dict[tuple[Parameter, ...], list[Update]] = defaultdict(list)
+    for record in records:
+        if isinstance(record, Update):
+            if record.parameters:
+                blocks[record.parameters].append(record)
+        elif type(record) in _TABLES:
+            rows[type(record)].append(record)
+    payloads = [_encode_rows(kind, each) for kind, each in rows.items()]
+    payloads += [updates.encode(UpdateBlock.of(each)) for each in blocks.values()]
+    return b"".join(map(frame, payloads))
+
+
+def decode(payload: bytes) -> list[Row]:
+    """The rows of one batch. A table or a column from a later release is passed over."""
+    try:
+        batch = arrow.decode(payload)
+        name = batch.schema.metadata[b"table"].decode()
+        if name == updates.TABLE:
+            return [updates.decode(batch)]
+        if name not in _TYPES:
+            return []
+        kind = _TYPES[name]
+        return [_decode_row(kind, row) for row in batch.select([*_TABLES[kind][1]]).to_pylist()]
+    except Exception as error:  # a foreign batch can be wrong in any way at all
+        raise FormatError(f"not a stepscope table ({error})") from None
+
+
+def _encode_rows(kind: type, records: Sequence[Any]) -> bytes:
+    name, columns = _TABLES[kind]
+    arrays = {}
+    for column, column_type in columns.items():
+        values = [getattr(record, column) for record in records]
+        if column in _JSON_COLUMNS:
+            values = [None if value is None else json.dumps(plain(value)) for value in values]
+        arrays[column] = arrow.column(values, column_type)
+    return arrow.encode(arrays, {"table": name})
+
+
+def _decode_row(kind: type, row: dict[str, Any]) -> Row:
+    if kind is Finding:
+        return _finding(row | {name: json.loads(row[name] or "null") for name in _JSON_COLUMNS})
+    if kind is TensorStats:
+        return TensorStats(histogram=tuple(row.pop("histogram")), **row)
+    return NonFinite(**row)
+
+
+def _finding(fields: Mapping[str, Any]) -> Finding:
+    known = {name: fields[name] for name in _TABLES[Finding][1]}
+    cause = known.pop("caused_by")
+    return Finding(**known, caused_by=cause and _finding(cause))

@@ -1,0 +1,1 @@
+"""PyTorch. ``watcher`` ties the other modules together."""

@@ -1,0 +1,110 @@
+"""The watched models' layers and parameters, and which optimizer answers for each."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from stepscope.frameworks.torch.tensors import is_plain
+from stepscope.records import Flag, Parameter
+
+
+@dataclass
+class Group:
+    """The parameters that are measured when one optimizer steps."""
+
+    names: tuple[Parameter, ...] = ()
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    param_groups: list[int | None] = field(default_factory=list)
+    """Where in the optimizer's ``param_groups`` each one is, if it is."""
+
+    def flags(self, optimizer: Optimizer | None, called: set[str] | None) -> list[int]:
+        """All but ``HAS_GRADIENT``. With ``called`` unknown, no layer is taken for called."""
+        held = [
+            Flag.OPTIMIZED | (Flag.ZERO_RATE if _is_zero(group.get("lr")) else 0)
+            for group in (optimizer.param_groups if optimizer else ())
+        ]
+        return [
+            (Flag.TRAINABLE if tensor.requires_grad else 0)
+            | (0 if index is None else held[index])
+            | (Flag.CALLED if called and name.layer in called else 0)
+            for name, tensor, index in zip(self.names, self.tensors, self.param_groups, strict=True)
+        ]
+
+
+class Inventory:
+    def __init__(self) -> None:
+        self.optimizers: list[Optimizer] = []
+        self.layers: dict[int, str] = {}
+        self.unreadable: list[str] = []
+        """Parameters that are sharded or otherwise do not hold their own values."""
+        self._models: dict[torch.nn.Module, tuple[str, Optimizer | None]] = {}
+        self._modules: list[torch.nn.Module] = []  # keeps each id in ``layers`` taken
+        self._groups: dict[Optimizer | None, Group] = {}
+        self._shape: list[int] = []
+
+    def add(self, model: torch.nn.Module, optimizer: Optimizer | None) -> None:
+        if optimizer and optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+        prefix, earlier = self._models.get(model) or (self._prefix(model), None)
+        self._models[model] = (prefix, earlier or optimizer)
+        self.refresh()
+
+    def group(self, optimizer: Optimizer | None) -> Group:
+        if self._shape != self._optimizer_shape():
+            self.refresh()
+        return self._groups.get(optimizer) or Group()
+
+    def refresh(self) -> None:
+        """Look again: heads get replaced, lazy layers get shapes, optimizers get new groups."""
+        holders = {
+            id(tensor): (optimizer, index)
+            for optimizer in reversed(self.optimizers)
+            for index, param_group in enumerate(optimizer.param_groups)
+            for tensor in param_group["params"]
+        }
+        self._shape, self._groups = self._optimizer_shape(), {}
+        self._modules, self.unreadable = [], []
+        self.layers.clear()
+        names: dict[Optimizer | None, list[Parameter]] = {}
+        seen = set()
+        for model, (prefix, own_optimizer) in self._models.items():
+            fallback = own_optimizer or next(iter(self.optimizers), None)
+            for layer, module in model.named_modules(prefix=prefix):
+                self._modules.append(module)
+                layer = self.layers.setdefault(id(module), layer)
+                for tag, tensor in module.named_parameters(prefix=layer, recurse=False):
+                    if id(tensor) in seen or is_lazy(tensor):
+                        continue
+                    seen.add(id(tensor))
+                    if not is_plain(tensor):
+                        self.unreadable.append(tag)
+                        continue
+                    optimizer, index = holders.get(id(tensor), (fallback, None))
+                    group = self._groups.setdefault(optimizer, Group())
+                    names.setdefault(optimizer, []).append(Parameter(tag, layer))
+                    group.tensors.append(tensor)
+                    group.param_groups.append(index)
+        for optimizer, group in self._groups.items():
+            group.names = tuple(names[optimizer])
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for group in self._groups.values() for tensor in group.tensors]
+
+    def _optimizer_shape(self) -> list[int]:
+        return [len(group["params"]) for each in self.optimizers for group in each.param_groups]
+
+    def _prefix(self, model: torch.nn.Module) -> str:
+        """A later model's layers go under its class's name, so as not to clash with the first's."""
+        if not self._models:
+            return ""
+        taken = {prefix for prefix, _ in self._models.values()} | set(self.layers.values())
+        name = type(model).__name__
+        candidates = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 3)))
+        return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _is_zero(rate: object) -> bool:
+    # A rate that is kept on a device cannot be read without waiting for it.
+    return bool(getattr(rate, "is_cpu", True) and rate == 0)

@@ -1,0 +1,97 @@
+"""Norms and statistics, reduced where the tensor lives."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stepscope.frameworks.torch.tensors import values_of
+from stepscope.frameworks.torch.transfer import fetch, fetch_all
+from stepscope.record.adapter import Later
+from stepscope.record.summary import BINS, Summary, summarize
+
+_CHUNK = 1 << 22  # bounds the temporaries, for a device whose memory is nearly full
+_SMALLEST_EXACT_NORM = 1e-15  # below this, 32-bit squares underflow
+
+
+def norms(tensors: Sequence[Tensor]) -> Later[list[float]]:
+    if all(tensor.is_cpu for tensor in tensors):
+        results = [_norm_on_host(tensor) for tensor in tensors]
+        return lambda: results
+    return fetch_all(norms_on_device(tensors))
+
+
+def _norm_on_host(tensor: Tensor) -> float:
+    values = values_of(tensor)
+    if values.dtype is torch.float32 and values.is_contiguous():
+        values = values.view(-1)
+        norm = math.sqrt(values.dot(values).item())  # twice as fast as norm(), and more exact
+    else:
+        norm = torch.linalg.vector_norm(values, dtype=_wide(values)).item()
+    if norm == math.inf or (norm < _SMALLEST_EXACT_NORM and values.any()):
+        norm = torch.linalg.vector_norm(values, dtype=torch.float64).item()
+    return norm
+
+
+def norms_on_device(tensors: Sequence[Tensor]) -> list[Tensor]:
+    values = [values_of(tensor) for tensor in tensors]
+    results: dict[int, Tensor] = {}
+    # One fused kernel serves each group of tensors with the same device and dtype.
+    for kind in {(each.device, each.dtype) for each in values}:
+        place = [i for i, each in enumerate(values) if (each.device, each.dtype) == kind]
+        group = [values[index] for index in place]
+        results.update(zip(place, torch._foreach_norm(group, 2, _wide(group[0])), strict=True))
+    return [results[index] for index in range(len(values))]
+
+
+def statistics(tensor: Tensor) -> Later[Summary]:
+    """Of a sparse tensor, the statistics of its stored values."""
+    values = values_of(tensor)
+    if values.is_cpu or not values.numel():
+        summary = summarize(values.to("cpu", _wide(values)).resolve_neg().numpy())
+        return lambda: summary
+    size = values.numel()
+    moments, counts = map(fetch, statistics_on_device(values))
+    return lambda: assemble(size, moments(), counts())
+
+
+def statistics_on_device(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The work of ``summarize``, with no step that needs a result on the host."""
+    wide = _wide(values)
+    chunks = values.reshape(-1).split(_CHUNK)
+    first_pass, counts = [], []
+    for chunk in chunks:
+        finite = chunk.isfinite()
+        low, high = chunk.where(finite, math.inf).amin(), chunk.where(finite, -math.inf).amax()
+        share = chunk.where(finite, 0).to(wide).div_(values.numel()).sum()
+        first_pass.append(torch.stack([low.to(wide), high.to(wide), share]))
+        counts.append(torch.stack([finite.sum(), chunk.isnan().sum(), (chunk == 0).sum()]))
+    lows, highs, shares = torch.stack(first_pass).unbind(1)
+    totals = torch.stack(counts).sum(0)
+    low, high, mean = lows.amin(), highs.amax(), shares.sum() * (values.numel() / totals[0])
+    width = (high / BINS - low / BINS).clamp_min(torch.finfo(wide).tiny)
+    histogram, squares = totals.new_zeros(BINS), mean.new_zeros(())
+    for chunk in chunks:
+        finite = chunk.isfinite()
+        deviations = ((chunk.to(wide) - mean) / width).where(finite, 0)
+        squares += deviations.square().sum()
+        bins = (deviations + (mean - low) / width).nan_to_num_(0).clamp_(0, BINS - 1).long()
+        histogram.index_add_(0, bins, finite.long())  # bincount would wait for the device
+    std = (squares / totals[0]).sqrt() * width
+    return torch.stack([low, high, mean, std]), torch.cat([totals, histogram])
+
+
+def assemble(size: int, moments: list[float], counts: list[int]) -> Summary:
+    finite, nans, zeros, *histogram = counts
+    low, high, mean, std = moments
+    summary = Summary(size, nans, size - finite - nans, zeros)
+    if not finite:
+        return summary
+    if low == high:
+        mean, std, histogram = low, 0.0, [finite]
+    return summary._replace(low=low, high=high, mean=mean, std=std, histogram=tuple(histogram))
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32

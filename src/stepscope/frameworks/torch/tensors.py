@@ -1,0 +1,51 @@
+"""Finding the tensors that can be measured."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MAX_DEPTH = 3
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor holds its own values. Reducing a sharded one could run a collective."""
+    kind = type(tensor)
+    return not (tensor.is_meta or tensor.is_nested) and (
+        kind in _PLAIN
+        or (kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_lazy(tensor))
+    )
+
+
+def floats_in(value: object, depth: int = 0) -> list[Tensor]:
+    """The dense floating-point tensors in a layer's arguments or result."""
+    if isinstance(value, Tensor):
+        dense = value.dtype in _FLOATS and value.layout is torch.strided and is_plain(value)
+        return [value] if dense and value.numel() else []
+    if depth == _MAX_DEPTH:
+        return []
+    if isinstance(value, tuple | list):
+        items = value
+    elif isinstance(value, Mapping):
+        items = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        return []
+    return [tensor for item in items for tensor in floats_in(item, depth + 1)]
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """A tensor's stored values as a dense, real tensor that is no part of the graph."""
+    tensor = tensor.detach()
+    if type(tensor) is not Tensor:
+        tensor = tensor.as_subclass(Tensor)
+    if tensor.layout is not torch.strided:
+        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    if tensor.dtype in _FLOATS:
+        return tensor
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.float()

@@ -1,0 +1,135 @@
+"""Measuring parameters on either side of an optimizer step."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepscope.frameworks.torch.guard import Guard
+from stepscope.frameworks.torch.inventory import Group
+from stepscope.frameworks.torch.reductions import norms, statistics
+from stepscope.frameworks.torch.tensors import values_of
+from stepscope.frameworks.torch.transfer import fetch
+from stepscope.record.adapter import Later
+from stepscope.record.summary import Summary
+from stepscope.records import Flag, Outcome, Record, TensorStats, Update
+
+COPY_BUDGET = 1 << 24
+"""How many weights may be copied to measure an update. A larger model is sampled evenly."""
+
+
+class Measurement:
+    """One group's numbers for one step. It is filled on the training thread, read on the other."""
+
+    def __init__(self, group: Group, statistics_guard: Guard | None) -> None:
+        """Scheduled statistics are taken only if there is a guard to take them under."""
+        self.group = group
+        self._names = group.names
+        self._detail = statistics_guard
+        self._flags: list[int] = []
+        self._with_gradient: list[int] = []
+        self._gradient_norms: Later[list[float]] = list
+        self._weight_norms: Later[list[float]] = list
+        self._scale: Later[float] = lambda: 1.0
+        self._overflowed: Later[float] = lambda: 0.0
+        self._before: list[Tensor] | None = None
+        self._gradient_stats: list[Later[Summary]] | None = None
+        self._weight_stats: list[Later[Summary]] | None = None
+        self._changes: Later[list[float]] | None = None
+
+    @property
+    def size(self) -> int:
+        """About how many small records this weighs."""
+        return len(self._names) * 16 if self._detail else len(self._names) // 2
+
+    def before_update(self, optimizer: object) -> None:
+        # A GradScaler leaves these on a fused optimizer, which unscales and skips by itself.
+        if isinstance(scale := getattr(optimizer, "grad_scale", None), Tensor):
+            self._scale = fetch(scale.reshape(()))
+        if isinstance(overflowed := getattr(optimizer, "found_inf", None), Tensor):
+            self._overflowed = fetch(overflowed.reshape(()))
+        if self._detail:
+            self._before = self._detail.run(lambda: [each.clone() for each in self._samples()])
+
+    def take_gradients(self) -> None:
+        gradients = [tensor.grad for tensor in self.group.tensors]
+        self._with_gradient = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        present = [gradient for gradient in gradients if gradient is not None]
+        self._gradient_norms = norms(present)
+        if self._detail:
+            self._gradient_stats = self._detail.run(lambda: [statistics(each) for each in present])
+
+    def take_weights(self, flags: list[int]) -> None:
+        self._flags = flags
+        self._weight_norms = norms(self.group.tensors)
+        if self._detail:
+            self._detail.run(self._take_weight_statistics)
+        self._before, self.group = None, Group()  # the queue must not keep tensors alive
+
+    def _take_weight_statistics(self) -> None:
+        self._weight_stats = [statistics(tensor) for tensor in self.group.tensors]
+        if self._before is not None:
+            sizes = norms(self._before)
+            pairs = zip(self._before, self._samples(), strict=True)
+            changes = norms([before.sub_(after) for before, after in pairs])
+            self._changes = lambda: list(map(_ratio, changes(), sizes()))
+
+    def _samples(self) -> list[Tensor]:
+        weights = [values_of(tensor) for tensor in self.group.tensors]
+        if sum(weight.numel() for weight in weights) <= COPY_BUDGET:
+            return weights
+        return [_sample(weight, COPY_BUDGET // len(weights)) for weight in weights]
+
+    def records(
+        self, step: int, wall_time: float, outcome: Outcome, backward_passes: int
+    ) -> Iterator[Record]:
+        if not self._flags:
+            return
+        if self._overflowed():
+            outcome, self._with_gradient, self._gradient_norms = "skipped", [], list
+            self._gradient_stats = None
+        flags, gradient_norms, scale = self._flags, [0.0] * len(self._flags), self._scale()
+        for index, norm in zip(self._with_gradient, self._gradient_norms(), strict=True):
+            flags[index] |= Flag.HAS_GRADIENT
+            gradient_norms[index] = norm / scale
+        yield Update(
+            step,
+            wall_time,
+            self._names,
+            _as_float32(self._weight_norms()),
+            _as_float32(gradient_norms),
+            np.array(flags, np.uint8),
+            outcome,
+            backward_passes,
+        )
+        if self._detail:
+            yield from self._statistics(step, wall_time, applied=outcome != "skipped")
+
+    def _statistics(self, step: int, wall_time: float, *, applied: bool) -> Iterator[TensorStats]:
+        ratios = self._changes() if self._changes and applied else None
+        for index, summary in enumerate(self._weight_stats or ()):
+            ratio = ratios[index] if ratios else None
+            yield summary().record(step, wall_time, "weight", *self._names[index], ratio)
+        for index, summary in zip(self._with_gradient, self._gradient_stats or (), strict=False):
+            unscaled = summary().divided_by(self._scale())
+            yield unscaled.record(step, wall_time, "gradient", *self._names[index])
+
+
+def _sample(weight: Tensor, limit: int) -> Tensor:
+    if weight.numel() <= limit:
+        return weight
+    stride = -(-weight.numel() // max(limit, 1))
+    while math.gcd(stride, weight.numel()) != 1:  # or it would keep to the same few columns
+        stride += 1
+    return torch.flatten(weight)[::stride]
+
+
+def _ratio(change: float, size: float) -> float:
+    return change / size if size else math.inf if change else 0.0
+
+
+def _as_float32(values: list[float]) -> np.ndarray[tuple[int], np.dtype[np.float32]]:
+    with np.errstate(all="ignore"):
+        return np.array(values, np.float32)

@@ -1,0 +1,267 @@
+"""Follows a PyTorch training loop, and submits each step's records."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from stepscope.frameworks.torch.guard import Guard
+from stepscope.frameworks.torch.inventory import Inventory
+from stepscope.frameworks.torch.layers import LayerHooks
+from stepscope.frameworks.torch.passes import Output, Pass
+from stepscope.frameworks.torch.probes import Probe, Probes
+from stepscope.frameworks.torch.scaler import SkipDetector
+from stepscope.frameworks.torch.updates import Measurement
+from stepscope.record import schedule
+from stepscope.record.writer import Writer
+from stepscope.records import Outcome, Record
+
+
+@dataclass
+class _Work:
+    """What the passes since the last optimizer step have shown."""
+
+    logs_before: int
+    probes: Probes = field(default_factory=Probes)
+    outputs: dict[str, Output] = field(default_factory=dict)
+    backward_passes: int = 0
+    backward_id: int | None = None
+
+
+class TorchWatcher:
+    def __init__(self, writer: Writer) -> None:
+        self.layers_guard = Guard("layers' outputs and gradients", writer.gaps)
+        self.statistics_guard = Guard("the scheduled statistics", writer.gaps)
+        self._norms_guard = Guard("weight and gradient norms", writer.gaps)
+        self._steps_guard = Guard("the model's steps", writer.gaps)
+        self._writer, self._clock = writer, writer.clock
+        self._inventory = Inventory()
+        self._layer_hooks: LayerHooks | None = None
+        self._optimizer_hooks: list[RemovableHandle] = []
+        self._parameter_hooks: list[RemovableHandle] = []
+        self._skips: SkipDetector | None = None
+        self._work: _Work | None = None
+        self._called: dict[Optimizer | None, set[str]] = {None: set()}
+        self._measuring: dict[Optimizer | None, Measurement | None] = {}
+        self._steps_done = 0
+
+    def watch(self, model: Any, optimizer: object, scaler: object) -> None:
+        if not isinstance(optimizer, Optimizer | None):
+            kind = type(optimizer).__name__
+            raise TypeError(f"Cannot watch a {kind}: expected a torch.optim.Optimizer.")
+        if not isinstance(scaler, GradScaler | None):
+            raise TypeError(f"Cannot watch a {type(scaler).__name__}: expected a GradScaler.")
+        # accelerate and Lightning wrap the optimizer in one that has no hooks of its own.
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner
+        if optimizer and optimizer not in self._inventory.optimizers:
+            self._optimizer_hooks += [
+                optimizer.register_step_pre_hook(self._before_step),
+                optimizer.register_step_post_hook(self._after_step),
+            ]
+            self._called[optimizer] = set()
+            self._called.pop(None, None)
+            self._clock.follows_optimizer = True
+        if scaler:
+            self._skips = SkipDetector(scaler)
+        self._inventory.add(model, optimizer)
+        self._layer_hooks = self._layer_hooks or LayerHooks(self)
+        self._layer_hooks.names = self._inventory.layers
+        self._hook_parameters(True)
+
+    def close(self) -> None:
+        self._steps_guard.run(self._finish)
+        for guard in self.layers_guard, self.statistics_guard, self._norms_guard, self._steps_guard:
+            guard.on = False  # graphs that are still alive keep their hooks
+        if self._layer_hooks:
+            self._layer_hooks.remove()
+        for handle in self._optimizer_hooks + self._parameter_hooks:
+            handle.remove()
+        self._inventory, self._work, self._measuring, self._called = Inventory(), None, {}, {}
+
+    @property
+    def _counting_optimizer(self) -> Optimizer | None:
+        return next(iter(self._inventory.optimizers), None)
+
+    # Passes through the model.
+
+    def forward_began(self, *, training: bool) -> Pass:
+        if torch._C._current_graph_task_id() >= 0:  # a checkpointed block, being computed again
+            call = Pass(self, detailed=False)
+            call.backward_began = True
+            return call
+        work = self._begin_work() if training else self._work
+        due = schedule.is_due(self._steps_done) and not (work and work.backward_passes)
+        return Pass(self, detailed=due)
+
+    def forward_ended(self, call: Pass, *, training: bool) -> None:
+        # A pass in evaluation mode counts only if a backward pass comes through it.
+        if training:
+            self._adopt(call)
+
+    def backward_reached(self, call: Pass) -> None:
+        self._backward_began()
+        self._adopt(call)
+
+    def add_probes(self, probes: list[Probe]) -> None:
+        if self._work:
+            self._work.probes.extend(probes)
+
+    def _adopt(self, call: Pass) -> None:
+        if self._work and call.called:
+            self._work.probes.extend(call.probes)
+            self._work.outputs = call.outputs | self._work.outputs
+            for called in self._called.values():
+                called |= call.called
+            call.probes, call.outputs, call.called = [], {}, set()
+
+    def _backward_began(self) -> None:
+        backward_id = torch._C._current_graph_task_id()
+        if self._work and self._work.backward_id == backward_id:
+            return
+        work = self._begin_work()
+        work.backward_id = backward_id
+        work.backward_passes += 1
+        if self._skips:
+            self._skips.backward_began()
+        if self._counting_optimizer is None:
+            torch.autograd.Variable._execution_engine.queue_callback(self._backward_ended)
+
+    def _backward_ended(self) -> None:
+        """With no optimizer to watch, this is the last moment when gradients are sure to exist."""
+        self._measuring[None] = self._norms_guard.run(self._measure, None, True)
+
+    def _hook_parameters(self, wanted: bool) -> None:
+        """Compiled code calls no layer hook, but its backward pass still reaches the parameters."""
+        while self._parameter_hooks:
+            self._parameter_hooks.pop().remove()
+        if wanted:
+            self._parameter_hooks = [
+                tensor.register_post_accumulate_grad_hook(self._on_gradient)
+                for tensor in self._inventory.tensors()
+                if tensor.requires_grad and tensor.is_leaf
+            ]
+
+    def _on_gradient(self, _: torch.Tensor) -> None:
+        if not torch.compiler.is_compiling():
+            self._steps_guard.run(self._backward_began)
+
+    # Steps.
+
+    def _begin_work(self) -> _Work:
+        """Training work was seen. First end the step before it, if no optimizer hook has."""
+        optimizer = self._counting_optimizer
+        if self._work and self._work.backward_passes:
+            if optimizer is None and self._clock.logs > self._work.logs_before:
+                self._end_update(None, "unknown")
+            elif optimizer and self._skips and self._skips.was_skipped(optimizer):
+                self._end_update(optimizer, "skipped")
+        if optimizer:
+            self._clock.begin_step()
+        if self._work is None:
+            self._work = _Work(self._clock.logs)
+        return self._work
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._steps_guard.run(self._begin_update, optimizer, _has_closure(args, kwargs))
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        # A subclass that calls super().step() fires each hook twice.
+        if not torch.compiler.is_compiling() and optimizer in self._measuring:
+            if _has_closure(args, kwargs) and (measurement := self._measuring[optimizer]):
+                self._norms_guard.run(measurement.take_gradients)
+            self._steps_guard.run(self._end_update, optimizer, "applied")
+
+    def _begin_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if optimizer is self._counting_optimizer:
+            if self._skips:
+                self._skips.stepped()
+            self._begin_work()
+        self._measuring[optimizer] = self._norms_guard.run(
+            self._measure, optimizer, not has_closure
+        )
+
+    def _measure(self, optimizer: Optimizer | None, with_gradients: bool) -> Measurement:
+        due = schedule.is_due(self._clock_steps(optimizer))
+        if due:
+            self._refresh_inventory()
+        measurement = Measurement(
+            self._inventory.group(optimizer), self.statistics_guard if due else None
+        )
+        measurement.before_update(optimizer)
+        if with_gradients:
+            measurement.take_gradients()
+        return measurement
+
+    def _clock_steps(self, optimizer: Optimizer | None) -> int:
+        """Another optimizer may step after the counting one, and still belong to its step."""
+        late = optimizer is not self._counting_optimizer and self._clock.step_is_over
+        return self._steps_done - late
+
+    def _refresh_inventory(self) -> None:
+        self._inventory.refresh()
+        if unreadable := self._inventory.unreadable:
+            self._writer.gaps.report(
+                "some parameters", f"{unreadable[0]} is sharded, or of a tensor subclass"
+            )
+
+    def _end_update(self, optimizer: Optimizer | None, outcome: Outcome) -> None:
+        work, self._work = self._work or _Work(0), None
+        called, self._called[optimizer] = self._called[optimizer], set()
+        step, wall_time = self._clock.step, self._clock.now()
+        measurement = self._measuring.pop(optimizer, None) or self._norms_guard.run(
+            self._measure, optimizer, outcome == "unfinished"
+        )
+        if measurement:
+            flags = measurement.group.flags(optimizer, called)
+            self._norms_guard.run(measurement.take_weights, flags)
+        self.layers_guard.run(work.probes.seal)
+
+        def records() -> Iterator[Record]:
+            yield from work.probes.sightings(step, wall_time)
+            if measurement:
+                yield from measurement.records(step, wall_time, outcome, work.backward_passes)
+            for tag, (layer, summary) in work.outputs.items():
+                yield summary().record(step, wall_time, "output", tag, layer)
+
+        if optimizer is self._counting_optimizer:
+            self._next_step(saw_layers=bool(called), saw_backward=bool(work.backward_passes))
+        size = len(work.probes) + 8 * len(work.outputs) + (measurement.size if measurement else 0)
+        self._writer.submit(records, size)
+
+    def _next_step(self, *, saw_layers: bool, saw_backward: bool) -> None:
+        self._clock.end_step()
+        self._steps_done += 1
+        if self._skips:
+            self._skips.stepped()
+        if self._layer_hooks:
+            self._layer_hooks.abandon_call()
+        need_parameter_hooks = not (saw_layers and self.layers_guard.on)
+        if need_parameter_hooks != bool(self._parameter_hooks):
+            self._hook_parameters(need_parameter_hooks)
+        if saw_backward and not saw_layers and self.layers_guard.on:
+            self._writer.gaps.report(
+                "layers' outputs", "no layer was seen to run, as happens in compiled code"
+            )
+
+    def _finish(self) -> None:
+        """The step in which a job stops is often the one that explains why."""
+        work, optimizer = self._work, self._counting_optimizer
+        if work is None or not (work.backward_passes or len(work.probes)):
+            return
+        if optimizer is None:
+            self._end_update(None, "unknown")
+        elif self._skips and self._skips.was_skipped(optimizer):
+            self._end_update(optimizer, "skipped")
+        else:
+            self._end_update(optimizer, "unfinished")
+
+
+def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A closure computes the gradients inside the step, so they exist only after it."""
+    return any(map(callable, (*args[1:], kwargs.get("closure"))))

@@ -1,0 +1,1 @@
+"""The reading side: from the files below a logdir to runs, records and frames."""

@@ -1,0 +1,80 @@
+"""The object that ``stepscope.load`` returns."""
+
+import copy
+import warnings
+from typing import Any
+
+import pandas as pd
+
+from stepscope.errors import NotFoundError
+from stepscope.read import frames
+from stepscope.read.contents import RunContents
+from stepscope.read.history import History, require_history
+from stepscope.read.logdir import Logdir
+from stepscope.read.status import Status
+from stepscope.records import Finding
+from stepscope.rules.diagnosis import in_order, of_run
+from stepscope.storage.store import Store
+
+
+class Run:
+    """A run as it was when loaded or last refreshed."""
+
+    def __init__(self, store: Store) -> None:
+        self.uri = store.uri
+        self._logdir = Logdir(store, only_root=True)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in whatever has been written since. Only the new bytes are read."""
+        self._logdir.refresh()
+        if (names := self._logdir.names) and "." not in names:
+            raise NotFoundError(
+                f"Cannot load {self.uri}: it is a logdir, not a run. "
+                f"Load one of its {len(names)} runs, such as {self.uri}/{names[0]}."
+            )
+        (self._contents,) = self._logdir.require_runs()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return copy.deepcopy(self._contents.config)
+
+    @property
+    def status(self) -> Status:
+        """``running``, ``finished``, ``failed``, ``lost``, or ``unknown`` for other tools' runs."""
+        return self._contents.status
+
+    @property
+    def error(self) -> str | None:
+        """The exception that ended a failed run, as ``Type: message``."""
+        return self._contents.latest.error if self._contents.latest else None
+
+    def scalars(self, *, history: History = "latest") -> pd.DataFrame:
+        """Every logged number: ``tag``, ``step``, ``wall_time``, ``value``."""
+        require_history(history)
+        frame = frames.scalars([self._contents], history).drop(columns="run")
+        warn_of_damage(self._contents)
+        return frame
+
+    def stats(self, *, layer: str | None = None, history: History = "latest") -> pd.DataFrame:
+        """A row for each weight, gradient and output at each step at which it was measured.
+
+        ``layer`` keeps one layer and those inside it.
+        """
+        require_history(history)
+        frame = frames.stats(self._contents, layer, history)
+        warn_of_damage(self._contents)
+        return frame
+
+    def findings(self, *, history: History = "latest") -> list[Finding]:
+        """What the rules found while the job ran. ``stepscope.check`` judges the run afresh."""
+        require_history(history)
+        return in_order(of_run(each, ".") for each in self._contents.rows(Finding, history))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.uri!r} {self.status}>"
+
+
+def warn_of_damage(run: RunContents) -> None:
+    for note in run.damage():
+        warnings.warn(f"{run.uri}: {note}. The rest was read.", stacklevel=3)

@@ -1,0 +1,40 @@
+"""A stored run's records, in the order in which the live rules saw them."""
+
+import heapq
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from stepscope.read.contents import RunContents
+from stepscope.read.series import Series
+from stepscope.records import NonFinite, Record, Scalar, TensorStats
+
+_BATCH = 1 << 16
+
+
+def records(run: RunContents) -> Iterator[Record]:
+    # A writer's clock always advances. Within one moment, merge keeps the order given here.
+    streams: list[Iterator[Record]] = [
+        run.rows(NonFinite),
+        *map(chain.from_iterable, run.updates()),
+        run.rows(TensorStats),
+        _scalars(run),
+    ]
+    return heapq.merge(*streams, key=lambda record: record.wall_time)
+
+
+def _scalars(run: RunContents) -> Iterator[Scalar]:
+    tags = run.tags()
+    parts = [run.series(tag) for tag in tags]
+    if not parts:
+        return
+    points = Series.join(parts)
+    owners = np.repeat(np.arange(len(tags)), [len(part.steps) for part in parts])
+    # Other tools' clocks may go back, which must not reorder one tag's points.
+    times = np.concatenate([np.fmax.accumulate(part.wall_times) for part in parts])
+    order = np.argsort(times, kind="stable")
+    for start in range(0, len(order), _BATCH):
+        rows = order[start : start + _BATCH]
+        steps, wall_times, values = (column.tolist() for column in points.select(rows))
+        yield from map(Scalar, steps, wall_times, (tags[i] for i in owners[rows].tolist()), values)

@@ -1,0 +1,1 @@
+"""The recording side: what runs inside a training job, and must never harm it."""

@@ -1,0 +1,29 @@
+"""What a recorder needs from a framework."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias, TypeVar
+
+from stepscope.record.writer import Writer
+
+T = TypeVar("T")
+
+Later: TypeAlias = Callable[[], T]
+"""A value that may still be on its way from a device. Call it on the background thread."""
+
+
+class Watcher(Protocol):
+    """Turns one framework's models into records, for one writer."""
+
+    def watch(self, model: object, optimizer: object, scaler: object) -> None:
+        """Add a model. Raises for bad arguments, and never afterwards."""
+
+    def close(self) -> None:
+        """Submit what is left, and remove every hook."""
+
+
+class Frameworks(Protocol):
+    def watcher_for(self, model: object) -> Callable[[Writer], Watcher]:
+        """The kind of watcher that a model needs. Raises ``TypeError`` if there is none."""
+
+    def read_number(self, value: object) -> Later[float] | None:
+        """A framework's one-element tensor as it is now, or ``None`` for any other value."""

@@ -1,0 +1,59 @@
+"""Which step it is. ``docs/recording.md`` states these rules for users."""
+
+import time
+from collections.abc import Collection
+
+_TICK = 1e-6
+
+
+class StepClock:
+    def __init__(self, first_step: int = 0) -> None:
+        self.step = first_step
+        self.last_step: int | None = None
+        """The latest of the run's steps at which anything happened."""
+        self.own_counters: set[str] = set()
+        """Tags that were logged against something other than the run's step, such as an epoch."""
+        self.logs = 0
+        self.follows_optimizer = False
+        self.step_is_over = False
+        self._logged_at: dict[str, int] = {}
+        self._time = 0.0
+
+    def now(self) -> float:
+        """Wall time that always advances, so that it also gives the order of records."""
+        self._time = max(time.time(), self._time + _TICK)
+        return self._time
+
+    def begin_step(self) -> int:
+        """Training work was seen. If the optimizer has ended a step, this is the next one."""
+        if self.step_is_over:
+            self.step += 1
+            self.step_is_over = False
+        self.last_step = self.step
+        return self.step
+
+    def end_step(self) -> None:
+        self.step_is_over = True
+
+    def place(self, tags: Collection[str], step: int | None) -> int:
+        """The step under which a call to ``log`` files these tags."""
+        self.logs += 1
+        if not self.follows_optimizer:
+            self._follow_log(tags, step)
+        if step is not None and step != self.step:
+            self.own_counters.update(tags)
+            return step
+        self._logged_at.update(dict.fromkeys(tags, self.step))
+        self.last_step = self.step
+        return self.step
+
+    def _follow_log(self, tags: Collection[str], step: int | None) -> None:
+        if step is None:
+            if any(self._logged_at.get(tag) == self.step for tag in tags):
+                self.step += 1
+        elif step > self.step:
+            # A count of tokens or samples must not drag the other tags along with it.
+            in_step = [tag for tag in tags if tag not in self.own_counters]
+            known = any(tag in self._logged_at for tag in in_step)
+            if known or not self._logged_at or (in_step and step == self.step + 1):
+                self.step = step

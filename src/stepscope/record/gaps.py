@@ -1,0 +1,28 @@
+"""The list of what a recorder failed to record."""
+
+from stepscope.formats.plain import text
+from stepscope.record.clock import StepClock
+from stepscope.record.notices import notify
+from stepscope.records import Gap
+
+_MAX_GAPS = 50
+_MAX_TEXT = 300
+
+
+class Gaps:
+    """Tells the user once of each, and keeps it for the manifest, so that ``check`` knows."""
+
+    def __init__(self, clock: StepClock) -> None:
+        self._clock = clock
+        self._gaps: dict[str, Gap] = {}
+
+    def report(self, what: str, reason: str) -> None:
+        if len(self._gaps) >= _MAX_GAPS:
+            what, reason = "more than is listed here", "there were too many problems to list"
+        if what not in self._gaps:
+            words = (text(each)[:_MAX_TEXT].rstrip(".") for each in (what, reason))
+            gap = self._gaps[what] = Gap(self._clock.step, self._clock.now(), *words)
+            notify(f"could not record {gap.what}: {gap.reason}. Training goes on.")
+
+    def all(self) -> list[Gap]:
+        return list(self._gaps.values())

@@ -1,0 +1,15 @@
+"""How a recorder speaks to its user."""
+
+import sys
+from contextlib import suppress
+
+
+def notify(message: object) -> None:
+    """Print to standard error.
+
+    ``warnings.warn`` would raise into a job that runs with ``-W error``, and ``logging`` is
+    silenced by many launchers.
+    """
+    with suppress(Exception):  # a closed or full terminal is no reason to stop training
+        sys.stderr.write(f"stepscope: {message}\n")
+        sys.stderr.flush()

@@ -1,0 +1,40 @@
+"""Checking the numbers that users give."""
+
+import math
+import operator
+import reprlib
+from typing import Any
+
+import numpy as np
+
+MAX_STEP = 2**62
+
+
+def as_number(value: Any) -> float:
+    """A Python or NumPy number, or an array of one, as a float."""
+    if hasattr(value, "shape") and not isinstance(value, np.generic):
+        require_one_value(value)
+        value = np.asarray(value).reshape(())[()]
+    if isinstance(value, str | bytes | np.complexfloating) or not hasattr(value, "__float__"):
+        raise TypeError(f"{reprlib.repr(value)} is not a number")
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def require_one_value(array: Any) -> None:
+    if math.prod(array.shape) != 1:
+        raise TypeError(f"an array of shape {tuple(array.shape)} is not a number")
+
+
+def as_step(step: Any) -> int:
+    """A step as an ``int``. A float is accepted if it is whole."""
+    try:
+        whole = isinstance(step, float | np.floating) and float(step).is_integer()
+        number = int(step) if whole else operator.index(step)
+    except TypeError:
+        raise TypeError(f"step must be a whole number, not {reprlib.repr(step)}") from None
+    if not 0 <= number <= MAX_STEP:
+        raise ValueError(f"step must be between 0 and 2**62, not {number}")
+    return number

@@ -1,0 +1,86 @@
+"""A background thread behind a bounded queue."""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+CAPACITY = 32 << 20
+"""Roughly how many bytes may wait in the queue."""
+INTERVAL = 1.0
+"""Seconds between the thread's rounds."""
+PATIENCE = 2.0
+"""Seconds that a full queue may hold up its producer before the thread counts as stuck."""
+
+
+class Worker(Generic[T]):
+    """Calls ``handle(items, urgent)`` with whatever was put, once a second and on request.
+
+    A producer that outruns the thread waits for it, so nothing is lost to speed alone. One that
+    has waited in vain is refused without waiting, until the thread moves again.
+    """
+
+    def __init__(self, handle: Callable[[list[T], bool], None], finish: Callable[[], None]) -> None:
+        self._handle, self._finish = handle, finish
+        # Reentrant, because a signal handler may log or close while its own thread is in put().
+        self._changed = threading.Condition(threading.RLock())
+        self._items: list[T] = []
+        self._size = 0
+        self._requests = self._served = 0
+        self._stuck = self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="stepscope-writer", daemon=True)
+        self._thread.start()
+
+    def put(self, item: T, size: int) -> bool:
+        """Queue an item of about ``size`` bytes. False if it had to be dropped."""
+        with self._changed:
+            if self._size >= CAPACITY and not self._stuck:
+                self._stuck = not self._changed.wait_for(lambda: self._size < CAPACITY, PATIENCE)
+            if self._stuck:
+                return False
+            self._items.append(item)
+            self._size += size
+            if self._size - size < CAPACITY // 8 <= self._size:
+                self._changed.notify_all()
+            return True
+
+    def flush(self, timeout: float) -> bool:
+        """Wait until everything put so far has been handled. False if that took too long."""
+        with self._changed:
+            self._requests += 1
+            request = self._requests
+            self._changed.notify_all()
+            if threading.current_thread() is self._thread:  # a rule; the next round will do it
+                return True
+            return self._changed.wait_for(lambda: self._served >= request, timeout)
+
+    def stop(self, timeout: float) -> bool:
+        """Handle what is left, finish, and end the thread. False if that took too long."""
+        with self._changed:
+            self._stopping = True
+            # Waiting here lets go of the lock, however often an interrupted put() has taken it.
+            if not self.flush(timeout):
+                return False
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+        return True
+
+    def _has_work(self) -> bool:
+        return self._requests > self._served or self._size >= CAPACITY // 8
+
+    def _run(self) -> None:
+        stopping = False
+        while not stopping:
+            with self._changed:
+                self._changed.wait_for(self._has_work, INTERVAL)
+                items, self._items, self._size, self._stuck = self._items, [], 0, False
+                request, stopping = self._requests, self._stopping
+                self._changed.notify_all()
+            self._handle(items, request > self._served)
+            del items
+            if stopping:
+                self._finish()
+            with self._changed:
+                self._served = request
+                self._changed.notify_all()

@@ -1,0 +1,168 @@
+"""The plain records that pass from a framework to a file, and from a file to a rule or a chart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = [
+    "Finding",
+    "Flag",
+    "Gap",
+    "NonFinite",
+    "Parameter",
+    "Record",
+    "Scalar",
+    "TensorStats",
+    "Update",
+]
+
+Severity: TypeAlias = Literal["info", "warning", "critical"]
+Role: TypeAlias = Literal["weight", "gradient", "output"]
+Phase: TypeAlias = Literal["input", "forward", "backward"]
+Outcome: TypeAlias = Literal["applied", "skipped", "unfinished", "unknown"]
+
+SEVERITIES: Final[tuple[Severity, ...]] = ("info", "warning", "critical")
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """One logged number, rounded to the 32 bits that an event file keeps."""
+
+    step: int
+    wall_time: float
+    tag: str
+    value: float
+
+
+class Parameter(NamedTuple):
+    """A parameter's name in ``named_parameters()``, and the layer that owns it."""
+
+    tag: str
+    layer: str
+
+
+class Flag:
+    """The bits of ``Update.flags``: what was true of one parameter in one step."""
+
+    TRAINABLE: Final = 1
+    """It requires a gradient."""
+    HAS_GRADIENT: Final = 2
+    """The backward pass gave it one. Without this bit its gradient norm means nothing."""
+    OPTIMIZED: Final = 4
+    """A watched optimizer holds it."""
+    ZERO_RATE: Final = 8
+    """Its learning rate was zero."""
+    CALLED: Final = 16
+    """Its layer was seen in a forward pass."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Update:
+    """The state of some parameters at one optimizer step. Each array follows ``parameters``.
+
+    Gradients are those that the optimizer was given; weights are those that it left behind.
+    The ``outcome`` is ``"skipped"`` if a loss scaler held the step back, ``"unfinished"`` if
+    recording ended before the optimizer stepped, and ``"unknown"`` with no watched optimizer.
+    """
+
+    step: int
+    wall_time: float
+    parameters: tuple[Parameter, ...]
+    weight_norms: NDArray[np.float32]
+    gradient_norms: NDArray[np.float32]
+    flags: NDArray[np.uint8]
+    outcome: Outcome = "applied"
+    backward_passes: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class TensorStats:
+    """The scheduled statistics of a weight, a gradient or a layer's output.
+
+    Moments, extremes and the histogram cover the finite values, and are NaN or empty if there
+    are none. The histogram has equal bins from ``min`` to ``max``. Only a weight has an
+    ``update_ratio``: the norm of this step's change over the norm of the weight before it.
+    """
+
+    step: int
+    wall_time: float
+    role: Role
+    tag: str
+    layer: str
+    count: int
+    mean: float
+    std: float
+    min: float
+    max: float
+    zero_share: float
+    nan_count: int
+    inf_count: int
+    histogram: tuple[int, ...]
+    update_ratio: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NonFinite:
+    """A NaN or an infinity was seen leaving the code of ``layer``.
+
+    A step's sightings come in the order they happened, ahead of its ``Update``. In the
+    ``"input"`` phase the value came from outside, and ``layer`` is the one that was given it.
+    In the ``"backward"`` phase a ``layer`` of ``None`` stands for the code after the model.
+    """
+
+    step: int
+    wall_time: float
+    phase: Phase
+    layer: str | None
+    kind: Literal["nan", "inf", "-inf"]
+    mask_like: bool = False
+    """A constant side input or output whose only non-finite value is minus infinity."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Something that should have been recorded was not, from ``step`` on."""
+
+    step: int
+    wall_time: float
+    what: str
+    reason: str
+
+
+Record: TypeAlias = Scalar | Update | TensorStats | NonFinite
+"""What a rule observes. Later releases add members, so ignore the ones you do not know."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What a rule found, where it began and what to try. Unknown fields are ``None``."""
+
+    rule: str
+    severity: Severity = "warning"
+    run: str | None = None
+    step: int | None = None
+    layer: str | None = None
+    tag: str | None = None
+    rank: int | None = None
+    message: str
+    evidence: Mapping[str, Any] | None = field(default=None, hash=False)
+    advice: str | None = None
+    caused_by: Finding | None = None
+
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"severity must be one of {SEVERITIES}, not {self.severity!r}")
+
+    def __str__(self) -> str:
+        place = [
+            None if self.step is None else f"step {self.step}",
+            f"rank {self.rank}" if self.rank else None,
+            self.layer or self.tag,
+        ]
+        headline = "  ".join(filter(None, [self.severity, self.rule, *place]))
+        return "\n".join(filter(None, [headline, self.message, self.advice]))

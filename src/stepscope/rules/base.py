@@ -1,0 +1,36 @@
+"""What a rule is."""
+
+import re
+from collections.abc import Iterable
+from typing import ClassVar
+
+from stepscope.records import Finding, Record
+
+NOT_MEASURED = "not_measured"
+
+
+class Rule:
+    """Observes one run's records in the order they were made, and yields findings.
+
+    An instance keeps whatever state it needs, and serves one run. It is called from one thread,
+    never the training thread. ``name`` defaults to the class's name in snake case.
+    """
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if not hasattr(cls, "name"):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def observe(self, record: Record) -> Iterable[Finding]:
+        """Take the next record, of any type in ``stepscope.records.Record``."""
+        return ()
+
+    def finish(self) -> Iterable[Finding]:
+        """There are no more records. Say what could only be said at the end."""
+        return ()
+
+
+def not_measured(message: str, *, step: int | None = None, advice: str | None = None) -> Finding:
+    """Own up to something that could not be checked, so that silence always means healthy."""
+    return Finding(rule=NOT_MEASURED, severity="info", step=step, message=message, advice=advice)

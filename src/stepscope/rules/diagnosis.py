@@ -1,0 +1,96 @@
+"""Runs a set of rules over one run's records."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from stepscope.errors import describe
+from stepscope.records import SEVERITIES, Finding, Record
+from stepscope.rules import default_rules
+from stepscope.rules.base import NOT_MEASURED, Rule
+
+Rules: TypeAlias = Iterable[Rule | type[Rule]]
+
+
+def resolve_rules(rules: Rules | None) -> list[Rule]:
+    """Check a user's ``rules`` argument, and give each class an instance."""
+    if rules is None:
+        return default_rules()
+    if isinstance(rules, str) or not isinstance(rules, Iterable):
+        raise TypeError(f"rules must be a list of stepscope.Rule objects, not {rules!r}.")
+    resolved = [r() if isinstance(r, type) and issubclass(r, Rule) else r for r in rules]
+    for rule in resolved:
+        if not isinstance(rule, Rule):
+            raise TypeError(f"rules must hold stepscope.Rule objects, not {rule!r}.")
+    return resolved
+
+
+class Diagnosis:
+    """A rule that raises is dropped and passed to ``on_failure``. The others go on."""
+
+    def __init__(self, rules: Iterable[Rule], on_failure: Callable[[str, str], None]) -> None:
+        self._rules = list(rules)
+        self._on_failure = on_failure
+
+    def observe(self, records: Iterable[Record]) -> list[Finding]:
+        findings: list[Finding] = []
+        for record in records:
+            for rule in self._rules:
+                self._collect(findings, rule, rule.observe, record)
+        return findings
+
+    def finish(self) -> list[Finding]:
+        findings: list[Finding] = []
+        for rule in self._rules:
+            self._collect(findings, rule, rule.finish)
+        return findings
+
+    def _collect(
+        self, into: list[Finding], rule: Rule, method: Callable[..., Any], *args: Record
+    ) -> None:
+        try:
+            for finding in method(*args) or ():
+                into.append(_storable(finding))
+        except (Exception, SystemExit) as error:
+            self._rules = [other for other in self._rules if other is not rule]
+            self._on_failure(f"the rule {rule.name}", describe(error))
+
+
+def _storable(finding: object) -> Finding:
+    """Refuse here, where the rule can be named, what would otherwise fail in the writer."""
+    if not isinstance(finding, Finding):
+        raise TypeError(f"it yielded {type(finding).__name__} instead of a Finding")
+    for name in ("rule", "message", "layer", "tag", "advice"):
+        if not isinstance(getattr(finding, name), str | None):
+            raise TypeError(f"its finding's {name} is not a string")
+    if not isinstance(finding.evidence, Mapping | None):
+        raise TypeError("its finding's evidence is not a mapping")
+    return replace(
+        finding,
+        step=None if finding.step is None else operator.index(finding.step),
+        rank=None if finding.rank is None else operator.index(finding.rank),
+        caused_by=finding.caused_by and _storable(finding.caused_by),
+    )
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """Earliest first, each cause directly before its symptoms, and what was not measured last."""
+
+    def key(finding: Finding) -> tuple[Any, ...]:
+        own = (
+            finding.rule == NOT_MEASURED,
+            finding.step is None,
+            finding.step or 0,
+            -SEVERITIES.index(finding.severity),
+            finding.rule,
+            finding.message,
+        )
+        return (*key(finding.caused_by), own) if finding.caused_by else (own,)
+
+    return sorted(findings, key=key)
+
+
+def of_run(finding: Finding, run: str) -> Finding:
+    """The finding and its causes, marked with the run they are about."""
+    return replace(finding, run=run, caused_by=finding.caused_by and of_run(finding.caused_by, run))

@@ -1,0 +1,182 @@
+"""Where a NaN or an infinity was born."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from stepscope.records import Finding, NonFinite, Parameter, Record, Scalar, Update
+from stepscope.rules.base import Rule
+from stepscope.rules.tags import is_held_out, is_loss
+
+_WORDS = {"nan": "NaN", "inf": "infinite", "-inf": "minus infinity"}
+
+
+@dataclass
+class NonFiniteRule(Rule):
+    """A NaN or an infinity reached the loss, a gradient or a weight.
+
+    A value that harms none of those, such as an attention mask, is never reported. Once one
+    does, the step's sightings say where it began: the first that healthy steps did not also have.
+    """
+
+    name: ClassVar[str] = "non_finite"
+
+    def __post_init__(self) -> None:
+        self._sightings: list[NonFinite] = []
+        self._last_sightings: list[NonFinite] = []
+        self._harmless: set[tuple[object, ...]] = set()
+        self._updated_step: int | None = None
+        self._waiting: dict[str, Scalar] = {}  # bad values that this step's update may explain
+        self._broken_step: int | None = None  # the latest step of the current failure
+        self._reported: set[object] = set()
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, NonFinite):
+            self._sightings.append(record)
+        elif isinstance(record, Update):
+            yield from self._update(record)
+        elif isinstance(record, Scalar):
+            yield from self._scalar(record)
+
+    def finish(self) -> Iterator[Finding]:
+        yield from self._settle(self._sightings)
+
+    def _scalar(self, scalar: Scalar) -> Iterator[Finding]:
+        if scalar.tag in self._waiting:  # logged again, so no update is coming for the last one
+            yield from self._settle(self._sightings)
+        if not math.isfinite(scalar.value):
+            self._waiting[scalar.tag] = scalar
+            if scalar.step == self._updated_step:
+                yield from self._settle(self._last_sightings)
+
+    def _update(self, update: Update) -> Iterator[Finding]:
+        sightings, self._sightings = self._sightings, []
+        if self._broken_step is None or self._broken_step < update.step - 1:
+            # The step before has had its chance to log a bad loss, so what it saw did no harm.
+            self._harmless.update(_site(s) for s in self._last_sightings if s.phase != "backward")
+        self._last_sightings, self._updated_step = sightings, update.step
+        if not all(
+            map(math.isfinite, update.gradient_norms.tolist() + update.weight_norms.tolist())
+        ):
+            yield from self._begin(update.step, self._explain(update, sightings))
+        yield from self._settle(sightings)
+
+    def _begin(self, step: int, finding: Finding) -> Iterator[Finding]:
+        """Report the first step of a failure, and the same birthplace only once."""
+        ongoing = self._broken_step is not None and step <= self._broken_step + 1
+        self._broken_step = max(step, self._broken_step or 0)
+        place = (finding.layer, (finding.evidence or {}).get("phase"))
+        if not ongoing and place not in self._reported:
+            self._reported.add(place)
+            yield finding
+
+    def _settle(self, sightings: list[NonFinite]) -> Iterator[Finding]:
+        waiting, self._waiting = self._waiting.values(), {}
+        for scalar in sorted(waiting, key=lambda each: not _is_training_loss(each.tag)):
+            if _is_training_loss(scalar.tag):
+                birth = self._birth([s for s in sightings if s.phase != "backward"])
+                finding = self._born_at(birth) if birth else self._logged(scalar)
+                yield from self._begin(scalar.step, replace(finding, tag=scalar.tag))
+            elif scalar.tag not in self._reported and self._broken_step is None:
+                self._reported.add(scalar.tag)
+                yield self._logged(scalar)
+
+    def _birth(self, sightings: list[NonFinite]) -> NonFinite | None:
+        suspects = (s for s in sightings if not s.mask_like and _site(s) not in self._harmless)
+        return next(suspects, None)
+
+    def _explain(self, update: Update, sightings: list[NonFinite]) -> Finding:
+        gradients = _non_finite(update, update.gradient_norms)
+        weights = _non_finite(update, update.weight_norms)
+        evidence = {"non_finite_gradients": len(gradients), "non_finite_weights": len(weights)}
+        if birth := self._birth(sightings):
+            return self._born_at(birth, **evidence)
+        parameters = gradients or weights
+        layers = {parameter.layer for parameter in parameters}
+        # Clipping and a bad learning rate reach every layer at once, and point to none.
+        layer = parameters[0].layer if len(layers) == 1 else None
+        subject = parameters[0].tag if layer is not None else f"{len(parameters)} parameters"
+        if gradients:
+            phase, message = "backward", f"The gradient of {subject} became non-finite."
+            advice = "Look at loss terms that use the weights directly, and at gradient clipping."
+        else:
+            phase = "update"
+            message = f"The optimizer left {subject} non-finite, though the gradients were finite."
+            advice = "Check the learning rate, and the optimizer's epsilon in low precision."
+        return Finding(
+            rule=self.name,
+            severity="critical",
+            step=update.step,
+            layer=layer,
+            message=message,
+            advice=advice,
+            evidence={"phase": phase, "parameters": [p.tag for p in parameters[:10]], **evidence},
+        )
+
+    def _born_at(self, birth: NonFinite, **evidence: Any) -> Finding:
+        value, layer = _WORDS[birth.kind], birth.layer
+        subject = layer or "the model's own forward()"
+        if birth.phase == "input":
+            message = f"The input of {layer or 'the model'} already held a value that is {value}."
+            advice = "Check this step's batch and its preprocessing."
+            layer = None
+        elif birth.phase == "forward":
+            message = (
+                f"A value became {value} in the forward pass of {subject}, from finite inputs."
+            )
+            advice = "Look there for a division by zero, an overflow, or log or sqrt of a negative."
+        elif layer is None:
+            message = (
+                f"The gradient was {value} when it reached the model, whose output was finite."
+            )
+            advice = "Look in the loss function for log, sqrt or a division at zero."
+        else:
+            message = (
+                f"The gradient became {value} in the backward pass of {subject}. "
+                "The forward pass and the gradient it was given were finite."
+            )
+            advice = "Look there for sqrt, norm, pow or log at zero, also behind a torch.where."
+        return Finding(
+            rule=self.name,
+            severity="critical",
+            step=birth.step,
+            layer=layer,
+            message=message,
+            advice=advice,
+            evidence={"phase": birth.phase, "kind": birth.kind, **evidence},
+        )
+
+    def _logged(self, scalar: Scalar) -> Finding:
+        kind = str(scalar.value)
+        finding = Finding(
+            rule=self.name,
+            severity="info",  # an empty class makes a precision NaN, and a "best" starts infinite
+            step=scalar.step,
+            tag=scalar.tag,
+            message=f"The logged value of {scalar.tag} was {_WORDS[kind]}.",
+            evidence={"phase": "log", "kind": kind},
+        )
+        if not is_loss(scalar.tag):
+            return finding
+        return replace(
+            finding,
+            severity="warning" if is_held_out(scalar.tag) else "critical",
+            advice="Check the loss function and this step's targets."
+            if self._updated_step is not None
+            else "Call watch(model, optimizer) to have the layer named.",
+        )
+
+
+def _site(sighting: NonFinite) -> tuple[object, ...]:
+    return sighting.phase, sighting.layer, sighting.kind
+
+
+def _is_training_loss(tag: str) -> bool:
+    return is_loss(tag) and not is_held_out(tag)
+
+
+def _non_finite(update: Update, norms: np.ndarray[Any, Any]) -> list[Parameter]:
+    return [update.parameters[index] for index in np.flatnonzero(~np.isfinite(norms))]

@@ -1,0 +1,254 @@
+"""Parameters that ought to be learning and are not."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import ClassVar, NamedTuple
+
+from stepscope.records import Finding, Flag, Parameter, Record, Severity, TensorStats, Update
+from stepscope.rules.base import Rule, not_measured
+
+_SHORTEST_RUN = 5
+_MAX_FINDINGS = 6
+_CUT_ADVICE = "Look for detach(), .data, torch.no_grad() or an unused output after this layer."
+
+
+class _Wording(NamedTuple):
+    severity: Severity
+    problem: str
+    advice: str
+
+
+class _Cause(_Wording, Enum):
+    LEFT_OUT = (
+        "warning",
+        "has had gradients but no update: the optimizer does not hold it",
+        "Give it to the optimizer, or freeze it with requires_grad_(False).",
+    )
+    CUT_OFF = ("warning", "has had no gradient: it is cut off from the loss", _CUT_ADVICE)
+    ZERO_GRADIENT = (
+        "warning",
+        "has had a gradient of exactly zero",
+        "Look for dead units or a factor of zero after this layer, or for detach().",
+    )
+    UNMOVED = (
+        "warning",
+        "has had gradients, but its weights have not changed",
+        "Check the optimizer and its learning rate. Updates may be too small for the dtype.",
+    )
+    ZERO_RATE = (
+        "warning",
+        "has had a learning rate of zero",
+        "Check the learning rate schedule, and that it is stepped.",
+    )
+    UNUSED = (
+        "info",
+        "has not been called, and so has not been trained",
+        "Call it, remove it, or freeze it with requires_grad_(False).",
+    )
+
+
+# One tensor of a healthy layer can look like this: a key bias, or a norm's scale in bfloat16.
+_WHOLE_LAYER_ONLY = {_Cause.ZERO_GRADIENT, _Cause.UNMOVED}
+
+
+@dataclass(slots=True)
+class _History:
+    norm: float | None = None
+    cause: _Cause | None = None
+    since: int = 0
+    idle: int = 0
+    longest_pause: int = 0
+    has_learnt: bool = False
+    reported: bool = False
+
+
+@dataclass
+class _Group:
+    """The parameters that one optimizer's updates describe."""
+
+    parameters: Sequence[Parameter]
+    histories: list[_History]
+    flags: list[int] = field(default_factory=list)
+
+
+@dataclass
+class NotUpdating(Rule):
+    """A trainable parameter has stood still for ``patience`` steps. Frozen ones are left alone."""
+
+    name: ClassVar[str] = "not_updating"
+    patience: int = 20
+
+    def __post_init__(self) -> None:
+        self._histories: dict[str, _History] = defaultdict(_History)
+        self._groups: dict[tuple[Parameter, ...], _Group] = {}
+        self._moving: set[str] = set()  # changed at the last exact measurement
+        self._updates = 0
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, TensorStats) and record.update_ratio is not None:
+            (self._moving.add if record.update_ratio else self._moving.discard)(record.tag)
+        elif isinstance(record, Update):
+            yield from self._update(record)
+
+    def finish(self) -> Iterator[Finding]:
+        if not self._groups:
+            yield not_measured(
+                "No step of a watched model was recorded, so layers were not checked.",
+                advice="Call watch(model, optimizer) before training.",
+            )
+        # A run shorter than the patience is judged on what never moved at all.
+        for group in self._groups.values():
+            yield from self._report(
+                group,
+                [
+                    index
+                    for index, history in enumerate(group.histories)
+                    if history.idle >= _SHORTEST_RUN
+                    and history.cause in (_Cause.LEFT_OUT, _Cause.CUT_OFF)
+                    and not (history.has_learnt or history.reported)
+                ],
+            )
+
+    def _update(self, update: Update) -> Iterator[Finding]:
+        group = self._groups.get(update.parameters)
+        if group is None:
+            histories = [self._histories[parameter.tag] for parameter in update.parameters]
+            group = self._groups[update.parameters] = _Group(update.parameters, histories)
+        if update.outcome == "unfinished":
+            if not self._updates and update.backward_passes >= self.patience:
+                yield self._never_stepped(update)
+        elif update.outcome != "skipped":
+            self._updates += 1
+            if due := self._advance(group, update):
+                yield from self._report(group, due)
+
+    def _advance(self, group: _Group, update: Update) -> list[int]:
+        """Bring each history up to date, and return those that have run out of patience."""
+        group.flags = update.flags.tolist()
+        norms, gradients = update.weight_norms.tolist(), update.gradient_norms.tolist()
+        moved = [h.norm not in (None, norm) for h, norm in zip(group.histories, norms, strict=True)]
+        optimizer_known = update.outcome != "unknown"
+        # A converged hinge loss sends no gradient anywhere, and an unwatched optimizer may be
+        # accumulating. Neither says anything about one layer against another.
+        informative = any(gradients) and (optimizer_known or any(moved))
+        due = []
+        for index, history in enumerate(group.histories):
+            history.norm = norms[index]
+            if not informative:
+                continue
+            cause = _cause(group.flags[index], gradients[index], moved[index], optimizer_known)
+            if cause is _Cause.UNMOVED and group.parameters[index].tag in self._moving:
+                cause = None  # too slow for a 32-bit norm to show
+            if cause in (_Cause.UNUSED, _Cause.ZERO_RATE) and history.has_learnt:
+                cause = None  # a finished task's head, or the end of a schedule
+            if cause is not history.cause:
+                if history.cause:
+                    history.longest_pause = max(history.longest_pause, history.idle)
+                history.cause, history.since, history.idle = cause, update.step, 0
+            if cause is None:
+                history.has_learnt |= moved[index]
+                continue
+            history.idle += 1
+            if not history.reported and history.idle >= self._patience(history):
+                due.append(index)
+        return due
+
+    def _patience(self, history: _History) -> int:
+        """A layer that has paused and come back, such as a rare task's head, may pause longer."""
+        return max(self.patience, 4 * history.longest_pause)
+
+    def _report(self, group: _Group, due: list[int]) -> Iterator[Finding]:
+        trainable = [i for i, flags in enumerate(group.flags) if flags & Flag.TRAINABLE]
+        for cause in _Cause:
+            stuck = [index for index in due if group.histories[index].cause is cause]
+            others = set(trainable) - set(stuck)
+            healthy = {group.parameters[index].layer for index in others}
+            if cause in _WHOLE_LAYER_ONLY:
+                stuck = [index for index in stuck if group.parameters[index].layer not in healthy]
+            for index in stuck:
+                group.histories[index].reported = True
+            parts = _split([group.parameters[index] for index in stuck], healthy)
+            if cause in (_Cause.CUT_OFF, _Cause.ZERO_GRADIENT):
+                parts.reverse()  # the last one is nearest the cut
+            leading = None
+            for layer, parameters in parts[:_MAX_FINDINGS]:
+                finding = self._finding(cause, layer, parameters, healthy, len(parts), leading)
+                leading = leading or finding
+                yield finding
+
+    def _finding(
+        self,
+        cause: _Cause,
+        layer: str,
+        parameters: list[Parameter],
+        healthy: set[str],
+        layers: int,
+        leading: Finding | None,
+    ) -> Finding:
+        history = self._histories[parameters[0].tag]
+        tag = parameters[0].tag if layer in healthy else None
+        more = f" The same holds for {layers - 1} more." if layers > 1 and not leading else ""
+        subject = tag or layer or "the model"
+        return Finding(
+            rule=self.name,
+            # One group at a rate of zero is a way to freeze it. All of them is a broken schedule.
+            severity="info" if cause is _Cause.ZERO_RATE and healthy else cause.severity,
+            step=history.since,
+            layer=layer or None,
+            tag=tag,
+            message=f"For {history.idle} steps {subject} {cause.problem}.{more}",
+            advice=None if leading else cause.advice,
+            evidence={"cause": cause.name.lower(), "parameters": [p.tag for p in parameters[:10]]},
+            caused_by=leading,
+        )
+
+    def _never_stepped(self, update: Update) -> Finding:
+        return Finding(
+            rule=self.name,
+            step=update.step,
+            message=f"After {update.backward_passes} backward passes there was no optimizer step.",
+            advice="Call optimizer.step(), on the optimizer that was given to watch().",
+            evidence={"cause": "never_stepped", "backward_passes": update.backward_passes},
+        )
+
+
+def _cause(flags: int, gradient: float, moved: bool, optimizer_known: bool) -> _Cause | None:
+    if not flags & Flag.TRAINABLE:
+        return None
+    left_out = optimizer_known and not flags & Flag.OPTIMIZED
+    if gradient:
+        if moved:
+            return None
+        if left_out:
+            return _Cause.LEFT_OUT
+        return _Cause.ZERO_RATE if flags & Flag.ZERO_RATE else _Cause.UNMOVED
+    if left_out:
+        return None  # neither held nor reached: a teacher, or a backbone under no_grad()
+    if flags & Flag.HAS_GRADIENT and flags & Flag.CALLED:
+        return _Cause.ZERO_GRADIENT  # weight decay moves it, and teaches it nothing
+    if moved:
+        return None  # an average of other weights, or another optimizer's
+    return _Cause.CUT_OFF if flags & Flag.CALLED else _Cause.UNUSED
+
+
+def _split(stuck: list[Parameter], healthy: set[str]) -> list[tuple[str, list[Parameter]]]:
+    """Group stuck parameters into the largest layers that hold no healthy one."""
+    mixed = {ancestor for layer in healthy for ancestor in _lineage(layer)}
+    parts = defaultdict(list)
+    for parameter in stuck:
+        clean = (ancestor for ancestor in _lineage(parameter.layer) if ancestor not in mixed)
+        parts[next(clean, parameter.layer)].append(parameter)
+    return [(_common_layer(parameters), parameters) for parameters in parts.values()]
+
+
+def _common_layer(parameters: list[Parameter]) -> str:
+    shared = set.intersection(*(set(_lineage(parameter.layer)) for parameter in parameters))
+    return max(shared, key=len)
+
+
+def _lineage(layer: str) -> list[str]:
+    """The model, then each layer on the way down to this one."""
+    words = layer.split(".") if layer else []
+    return [".".join(words[:length]) for length in range(len(words) + 1)]

@@ -1,0 +1,91 @@
+"""What the dashboard shows of a logdir. Nothing is read unless someone is looking."""
+
+import threading
+import time
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from stepscope.api.checking import diagnose, stored_findings
+from stepscope.charts.figure import RUN_COLOURS, Figure
+from stepscope.charts.layers import gradient_heatmap
+from stepscope.charts.scalars import Curve, scalar_figure
+from stepscope.errors import NotFoundError, StorageError
+from stepscope.formats.plain import plain
+from stepscope.read.contents import RunContents
+from stepscope.read.downsample import gradient_grid
+from stepscope.read.logdir import Logdir
+from stepscope.records import Finding
+from stepscope.rules import default_rules
+
+_FRESH_FOR = 0.5
+
+
+class Board:
+    def __init__(self, logdir: Logdir) -> None:
+        self._logdir = logdir
+        self._lock = threading.Lock()
+        self._listed = -_FRESH_FOR
+        self._colours: dict[str, str] = {}
+        self._findings: dict[str, tuple[RunContents, int, list[Finding]]] = {}
+
+    def runs(self) -> dict[str, Any]:
+        with self._lock:
+            self._refresh()
+            problems = {name: str(error) for name, error in self._logdir.unreadable.items()}
+            runs = []
+            for name, run in self._logdir.runs.items():
+                try:
+                    runs.append(self._describe(run))
+                except StorageError as error:
+                    problems[name] = str(error)
+            return {"logdir": self._logdir.uri, "runs": runs, "problems": [*problems.values()]}
+
+    def scalar_figure(self, names: Sequence[str], tag: str, width: int) -> Figure:
+        with self._lock:
+            self._refresh()
+            runs = [self._run(name) for name in names]
+            curves = [Curve(run.name, self._colours[run.name], run.series(tag)) for run in runs]
+            findings = [f for run in runs for f in self._findings_of(run) if f.tag == tag]
+        return scalar_figure([c for c in curves if len(c.series.steps)], findings, width)
+
+    def gradient_figure(self, name: str, width: int) -> Figure | None:
+        with self._lock:
+            self._refresh()
+            run = self._run(name)
+            blocks, findings = list(chain.from_iterable(run.updates())), self._findings_of(run)
+        grid = gradient_grid(blocks, width)
+        return gradient_heatmap(grid, findings) if grid else None
+
+    def _refresh(self) -> None:
+        if time.monotonic() - self._listed >= _FRESH_FOR:
+            self._logdir.refresh()
+            self._listed = time.monotonic()
+            for name in self._logdir.runs:
+                self._colours.setdefault(name, RUN_COLOURS[len(self._colours) % len(RUN_COLOURS)])
+            self._findings = {n: f for n, f in self._findings.items() if n in self._logdir.runs}
+
+    def _run(self, name: str) -> RunContents:
+        if name not in self._logdir.runs:
+            raise NotFoundError(f"There is no run named {name!r} in {self._logdir.uri}.")
+        return self._logdir.runs[name]
+
+    def _findings_of(self, run: RunContents) -> list[Finding]:
+        if self._findings.get(run.name, ())[:2] != (run, run.revision):
+            running = run.status == "running"
+            findings = stored_findings(run) if running else diagnose(run, default_rules())
+            self._findings[run.name] = (run, run.revision, findings)
+        return self._findings[run.name][2]
+
+    def _describe(self, run: RunContents) -> dict[str, Any]:
+        return {
+            "name": run.name,
+            "colour": self._colours[run.name],
+            "revision": run.revision,
+            "status": run.status,
+            "error": run.latest and run.latest.error,
+            "last_step": run.last_step,
+            "config": plain(run.config),
+            "tags": run.tags(),
+            "findings": plain(self._findings_of(run)),
+        }

@@ -1,0 +1,1 @@
+"""Where runs are kept: turning a URI into something that can be listed and read."""
