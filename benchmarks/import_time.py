@@ -16,7 +16,8 @@ CASES = {
 
 
 def measure(before, statement):
-    code = f"import time\n{before}\nt = time.process_time()\n{statement}\nprint(time.process_time() - t)"
+    lines = ["from time import process_time as now", before, "began = now()", statement]
+    code = "\n".join([*lines, "print(now() - began)"])
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 

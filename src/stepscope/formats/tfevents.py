@@ -63,7 +63,7 @@ def _histogram(stats: TensorStats) -> dict[str, Any]:
         "num": count,
         "sum": stats.mean * count,
         "sum_squares": (stats.std * stats.std + stats.mean * stats.mean) * count,
-        "bucket_limit": [*(stats.min + width * index for index in range(1, bins)), stats.max],
+        "bucket_limit": [stats.min + width * index for index in range(1, bins)] + [stats.max],
         "bucket": stats.histogram,
     }
 

@@ -3,24 +3,36 @@
 An adapter is imported only for an object of its framework, which is then loaded already.
 """
 
-import sys
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 from stepscope.record.adapter import Later, Watcher
+from stepscope.record.values import as_number
 from stepscope.record.writer import Writer
 
 
 class InstalledFrameworks:
     def watcher_for(self, model: object) -> Callable[[Writer], Watcher]:
-        if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        if _is_torch(type(model), "Module"):
             from stepscope.frameworks.torch.watcher import TorchWatcher
 
             return TorchWatcher
         raise TypeError(f"Cannot watch a {type(model).__name__}: expected a torch.nn.Module.")
 
-    def read_number(self, value: object) -> Later[float] | None:
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            from stepscope.frameworks.torch.transfer import read_number
+    def read_number(self, value: object) -> float | Later[float]:
+        kind: type = type(value)
+        return _number_reader(kind)(value)
 
-            return read_number(value)
-        return None
+
+@cache
+def _number_reader(kind: type) -> Callable[[Any], float | Later[float]]:
+    if _is_torch(kind, "Tensor"):
+        from stepscope.frameworks.torch.transfer import read_number
+
+        return read_number
+    return as_number
+
+
+def _is_torch(kind: type, base: str) -> bool:
+    return any(c.__name__ == base and c.__module__.split(".")[0] == "torch" for c in kind.__mro__)

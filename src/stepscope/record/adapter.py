@@ -25,5 +25,5 @@ class Frameworks(Protocol):
     def watcher_for(self, model: object) -> Callable[[Writer], Watcher]:
         """The kind of watcher that a model needs. Raises ``TypeError`` if there is none."""
 
-    def read_number(self, value: object) -> Later[float] | None:
-        """A framework's one-element tensor as it is now, or ``None`` for any other value."""
+    def read_number(self, value: object) -> float | Later[float]:
+        """A number or a one-element tensor, as it is now. Raises ``TypeError`` for all else."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from stepscope.formats.tfevents import to_float32
 from stepscope.record import lifetime
 from stepscope.record.adapter import Frameworks, Later, Watcher
 from stepscope.record.notices import notify
-from stepscope.record.values import as_number, as_step
+from stepscope.record.values import as_step
 from stepscope.record.writer import Writer
 from stepscope.records import Scalar
 
@@ -96,7 +97,7 @@ class Recorder:
         numbers: dict[str, float | Later[float]] = {}
         for tag, value in values.items():
             try:
-                numbers[_as_tag(tag)] = self._read(value)
+                numbers[_as_tag(tag)] = self._frameworks.read_number(value)
             except Exception as error:
                 writer.gaps.report(f"a value of {tag!r}", str(error))
         if step is not None:
@@ -107,18 +108,7 @@ class Recorder:
                 step = None
         if numbers:
             at, now = writer.clock.place(numbers, step), writer.clock.now()
-            writer.submit(
-                lambda: [
-                    Scalar(at, now, tag, to_float32(number() if callable(number) else number))
-                    for tag, number in numbers.items()
-                ],
-                len(numbers),
-            )
-
-    def _read(self, value: object) -> float | Later[float]:
-        if type(value) is float:
-            return value
-        return self._frameworks.read_number(value) or as_number(value)
+            writer.submit(partial(_scalars, at, now, numbers), len(numbers))
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed:
@@ -130,6 +120,13 @@ class Recorder:
         if self._writer and self._pid == os.getpid():
             clean_exit = isinstance(error, SystemExit) and not error.code
             self._writer.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
+
+
+def _scalars(step: int, wall_time: float, numbers: dict[str, float | Later[float]]) -> list[Scalar]:
+    return [
+        Scalar(step, wall_time, tag, to_float32(number() if callable(number) else number))
+        for tag, number in numbers.items()
+    ]
 
 
 def _as_tag(tag: object) -> str:

@@ -1,6 +1,6 @@
 """When the costly statistics are taken."""
 
-_EARLY = frozenset({0, 1, 3, 10, 30})
+_EARLY = frozenset({0, 1, 5, 25})
 
 
 def is_due(steps_done: int) -> bool:

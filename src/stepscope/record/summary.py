@@ -56,8 +56,8 @@ class Summary(NamedTuple):
         )
 
 
-def summarize(array: NDArray[np.floating[Any]]) -> Summary:
-    """Exact statistics of every value, in a few passes."""
+def summarize(array: NDArray[Any]) -> Summary:
+    """Exact statistics of a floating-point array, in a few passes."""
     values = array.ravel(order="K")
     size, nans = values.size, 0
     if not size:
@@ -78,7 +78,7 @@ def summarize(array: NDArray[np.floating[Any]]) -> Summary:
 
 
 def _spread(
-    values: NDArray[np.floating[Any]], low: float, high: float
+    values: NDArray[Any], low: float, high: float
 ) -> tuple[int, float, float, tuple[int, ...]]:
     width = max(high / BINS - low / BINS, 1e-300)
     narrow = values.dtype != np.float64 and _FLOAT32_RANGE[0] < width < _FLOAT32_RANGE[1]

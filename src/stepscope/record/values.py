@@ -12,6 +12,8 @@ MAX_STEP = 2**62
 
 def as_number(value: Any) -> float:
     """A Python or NumPy number, or an array of one, as a float."""
+    if type(value) is float:
+        return value
     if hasattr(value, "shape") and not isinstance(value, np.generic):
         require_one_value(value)
         value = np.asarray(value).reshape(())[()]

@@ -24,7 +24,8 @@ class Worker(Generic[T]):
     def __init__(self, handle: Callable[[list[T], bool], None], finish: Callable[[], None]) -> None:
         self._handle, self._finish = handle, finish
         # Reentrant, because a signal handler may log or close while its own thread is in put().
-        self._changed = threading.Condition(threading.RLock())
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._items: list[T] = []
         self._size = 0
         self._requests = self._served = 0
@@ -34,7 +35,7 @@ class Worker(Generic[T]):
 
     def put(self, item: T, size: int) -> bool:
         """Queue an item of about ``size`` bytes. False if it had to be dropped."""
-        with self._changed:
+        with self._lock:
             if self._size >= CAPACITY and not self._stuck:
                 self._stuck = not self._changed.wait_for(lambda: self._size < CAPACITY, PATIENCE)
             if self._stuck:
@@ -47,7 +48,7 @@ class Worker(Generic[T]):
 
     def flush(self, timeout: float) -> bool:
         """Wait until everything put so far has been handled. False if that took too long."""
-        with self._changed:
+        with self._lock:
             self._requests += 1
             request = self._requests
             self._changed.notify_all()
@@ -57,7 +58,7 @@ class Worker(Generic[T]):
 
     def stop(self, timeout: float) -> bool:
         """Handle what is left, finish, and end the thread. False if that took too long."""
-        with self._changed:
+        with self._lock:
             self._stopping = True
             # Waiting here lets go of the lock, however often an interrupted put() has taken it.
             if not self.flush(timeout):
@@ -72,7 +73,7 @@ class Worker(Generic[T]):
     def _run(self) -> None:
         stopping = False
         while not stopping:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(self._has_work, INTERVAL)
                 items, self._items, self._size, self._stuck = self._items, [], 0, False
                 request, stopping = self._requests, self._stopping
@@ -81,6 +82,6 @@ class Worker(Generic[T]):
             del items
             if stopping:
                 self._finish()
-            with self._changed:
+            with self._lock:
                 self._served = request
                 self._changed.notify_all()

@@ -19,6 +19,7 @@ def is_loss(tag: str) -> bool:
     return named and not words & _NOT_LOSSES
 
 
+@lru_cache(maxsize=4096)
 def is_held_out(tag: str) -> bool:
     """Whether the tag is measured on validation or test data."""
     return bool(_words(tag) & _HELD_OUT)

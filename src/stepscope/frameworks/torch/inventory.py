@@ -6,6 +6,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.tensors import is_plain
 from stepscope.records import Flag, Parameter
 
@@ -36,11 +37,10 @@ class Group:
 class Inventory:
     def __init__(self) -> None:
         self.optimizers: list[Optimizer] = []
-        self.layers: dict[int, str] = {}
+        self.layers: dict[int, Layer] = {}
         self.unreadable: list[str] = []
         """Parameters that are sharded or otherwise do not hold their own values."""
         self._models: dict[torch.nn.Module, tuple[str, Optimizer | None]] = {}
-        self._modules: list[torch.nn.Module] = []  # keeps each id in ``layers`` taken
         self._groups: dict[Optimizer | None, Group] = {}
         self._shape: list[int] = []
 
@@ -65,15 +65,14 @@ class Inventory:
             for tensor in param_group["params"]
         }
         self._shape, self._groups = self._optimizer_shape(), {}
-        self._modules, self.unreadable = [], []
+        self.unreadable = []
         self.layers.clear()
         names: dict[Optimizer | None, list[Parameter]] = {}
         seen = set()
         for model, (prefix, own_optimizer) in self._models.items():
             fallback = own_optimizer or next(iter(self.optimizers), None)
             for layer, module in model.named_modules(prefix=prefix):
-                self._modules.append(module)
-                layer = self.layers.setdefault(id(module), layer)
+                layer = self.layers.setdefault(id(module), Layer(layer, module)).name
                 for tag, tensor in module.named_parameters(prefix=layer, recurse=False):
                     if id(tensor) in seen or is_lazy(tensor):
                         continue
@@ -99,7 +98,7 @@ class Inventory:
         """A later model's layers go under its class's name, so as not to clash with the first's."""
         if not self._models:
             return ""
-        taken = {prefix for prefix, _ in self._models.values()} | set(self.layers.values())
+        taken = {layer.name for layer in self.layers.values()}
         name = type(model).__name__
         candidates = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 3)))
         return next(candidate for candidate in candidates if candidate not in taken)

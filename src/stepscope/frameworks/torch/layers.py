@@ -9,9 +9,12 @@ import threading
 from typing import Any, Protocol
 
 import torch
+from torch._C import _are_functorch_transforms_active
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
 
 from stepscope.frameworks.torch.guard import is_eager
+from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.passes import Listener, Pass
 
 
@@ -27,9 +30,9 @@ class _Current(threading.local):
 
 
 class LayerHooks:
-    def __init__(self, listener: PassListener) -> None:
-        self.names: dict[int, str] = {}
-        """The layer's name for the ``id`` of each watched module."""
+    def __init__(self, listener: PassListener, layers: dict[int, Layer]) -> None:
+        """``layers`` is keyed by each module's ``id``, and may change in place."""
+        self._layers = layers
         self._listener = listener
         self._guard = listener.layers_guard
         self._current = _Current()
@@ -45,38 +48,42 @@ class LayerHooks:
         for handle in self._handles:
             handle.remove()
             global_hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch forgets to
-        self.names = {}
+        self._layers = {}
 
     def abandon_call(self) -> None:
         """Forget a call that was left without its hook, as by ``KeyboardInterrupt``."""
         self._current.call = None
 
     def _before(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        if not torch.compiler.is_compiling() and id(module) in self.names:
-            self._guard.run(self._enter, module, args)
+        layer = None if is_dynamo_compiling() else self._layers.get(id(module))
+        if layer and not (layer.leaf and self._current.call):
+            self._guard.run(self._enter, layer, args)
 
     def _after(self, module: torch.nn.Module, args: Any, kwargs: Any, result: Any = None) -> None:
         # When forward() has raised, torch leaves out the keywords and passes None as the result.
-        if not torch.compiler.is_compiling() and id(module) in self.names:
-            self._guard.run(self._leave, module, kwargs, result)
-
-    def _enter(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        current = self._current
-        if current.call and current.call.stack[0].module is module:
-            self.abandon_call()
-        if current.call is None:
-            if not (torch.is_grad_enabled() and is_eager() and self._pid == os.getpid()):
-                return
-            current.training = module.training
-            current.call = self._listener.forward_began(training=module.training)
-        elif not is_eager():
+        layer = None if is_dynamo_compiling() else self._layers.get(id(module))
+        if layer is None or (call := self._current.call) is None or not self._guard.on:
             return
-        current.call.enter(module, self.names[id(module)], args)
-
-    def _leave(self, module: torch.nn.Module, kwargs: Any, result: Any) -> None:
-        current = self._current
-        if call := current.call:
-            call.leave(module, kwargs, result)
+        if layer.bounded and not call.detailed and call.stack[0].layer.module is not module:
+            return
+        try:
+            if not _are_functorch_transforms_active():
+                call.leave(layer, args, kwargs, result)
             if not call.stack:
-                current.call = None
-                self._listener.forward_ended(call, training=current.training)
+                self._current.call = None
+                self._listener.forward_ended(call, training=self._current.training)
+        except Exception as error:
+            self._guard.fail(error)
+
+    def _enter(self, layer: Layer, args: tuple[Any, ...]) -> None:
+        current = self._current
+        if current.call and current.call.stack[0].layer.module is layer.module:
+            self.abandon_call()
+        if not is_eager():
+            return
+        if current.call is None:
+            if not torch.is_grad_enabled() or self._pid != os.getpid():
+                return
+            current.training = layer.module.training
+            current.call = self._listener.forward_began(training=current.training)
+        current.call.enter(layer, args)

@@ -1,19 +1,26 @@
-"""One call of a watched model: its forward pass, and the backward pass through it."""
+"""One call of a watched model: its forward pass, and the backward pass through it.
+
+Between two matrix products every line of Python runs from a cold cache, so a healthy step does
+little here: it checks each layer's output, and looks at inputs only if that check cannot pass.
+"""
 
 import weakref
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
-from stepscope.frameworks.torch import graph
-from stepscope.frameworks.torch.graph import Gradients
+from stepscope.frameworks.torch.graph import Boundary, suspects
 from stepscope.frameworks.torch.guard import Guard
-from stepscope.frameworks.torch.probes import Probe, extremes_unless_finite
+from stepscope.frameworks.torch.kinds import Layer
+from stepscope.frameworks.torch.probes import Probe, born_between, extremes_unless_ordinary
 from stepscope.frameworks.torch.reductions import statistics
 from stepscope.frameworks.torch.tensors import floats_in
 from stepscope.record.adapter import Later
 from stepscope.record.summary import Summary
+
+Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 _MAX_OUTPUTS = 4
 
@@ -33,129 +40,133 @@ class Listener(Protocol):
 
 
 class _Frame(NamedTuple):
-    module: torch.nn.Module
-    layer: str
+    layer: Layer
     first_probe: int
-
-
-class _Seen:
-    """A tensor that has been checked, as long as it is neither freed nor changed in place."""
-
-    __slots__ = ("probe", "summary", "tensor", "version")
-
-    def __init__(self, tensor: Tensor, version: int) -> None:
-        self.tensor, self.version = weakref.ref(tensor), version
-        self.probe: Probe | None = None
-        self.summary: Later[Summary] | None = None
+    versions: list[int]
 
 
 class Pass:
-    """Checks each tensor once, where it first crosses from one layer's code to another's."""
-
     def __init__(self, listener: Listener, *, detailed: bool) -> None:
+        self.detailed = detailed
+        """Whether to take the scheduled statistics, and to follow even the bounded layers."""
         self.stack: list[_Frame] = []
         self.probes: list[Probe] = []
         self.called: set[str] = set()
         self.outputs: dict[str, Output] = {}
         self.backward_began = False
         self._listener = listener
-        self._detailed = detailed
-        self._seen: dict[int, _Seen] = {}
+        self._boundaries: list[Boundary] = []
+        self._checked: dict[int, tuple[weakref.ref[Tensor], int, Tensor | None]] = {}
+        self._summaries: dict[int, Later[Summary]] = {}
+        self._explore, self._may_overflow = False, detailed
 
-    def enter(self, module: torch.nn.Module, layer: str, args: tuple[Any, ...]) -> None:
-        for position, tensor in enumerate(floats_in(args)):
-            seen, is_new = self._see(tensor)
-            if is_new:
-                self._check_input(tensor, seen, layer, len(self.probes), is_first=not position)
-            elif not position and seen.probe and seen.probe.could_be_mask:
-                seen.probe.could_be_mask = False  # it is what the layer works on
-        self.stack.append(_Frame(module, layer, len(self.probes)))
-        self.called.add(layer)
+    def enter(self, layer: Layer, args: tuple[Any, ...]) -> None:
+        plain_chain = self.stack and not (layer.explore or self.stack[-1].layer.explore)
+        inputs = [] if plain_chain else floats_in(args)
+        self._note_inputs(inputs)
+        versions = [*map(_version, inputs)] if layer.explore else []
+        self.stack.append(_Frame(layer, len(self.probes), versions))
 
-    def leave(self, module: torch.nn.Module, kwargs: Any, result: Any) -> None:
-        if not any(frame.module is module for frame in reversed(self.stack)):
-            return
-        while (frame := self.stack.pop()).module is not module:
-            pass  # left behind by an exception that no hook saw
-        if kwargs:
-            self._check_keywords(frame, kwargs)
+    def leave(self, layer: Layer, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+        """Only the outermost layer, and those that can call others, need to have been entered."""
+        stack, probes = self.stack, self.probes
+        entered = stack[-1].layer.module is layer.module
+        _, first_probe, versions = stack.pop() if entered else (layer, len(probes), [])
+        self.called.add(layer.name)
         outputs = floats_in(result)
-        for position, tensor in enumerate(outputs):
-            seen, is_new = self._see(tensor)
-            if is_new:
-                self._check_output(tensor, seen, frame.layer)
-            if self._detailed and position < _MAX_OUTPUTS:
-                self._listener.statistics_guard.run(self._summarize, frame, position, tensor, seen)
-        if not self.stack:
-            self._seen.clear()
-            for node in {tensor.grad_fn for tensor in outputs} - {None}:
-                node.register_prehook(self._on_arrival)  # type: ignore[union-attr]
+        if not layer.bounded:
+            if kwargs or (not entered and stack[-1].layer.explore):
+                self._note_inputs(floats_in((args, kwargs)))
+            for tensor in outputs:
+                if (extremes := self._check(tensor)) is not None:
+                    probes.append(Probe("forward", layer.name, extremes, not tensor.requires_grad))
+                if node := tensor.grad_fn:
+                    self._boundaries.append((node, layer.name, layer.explore))
+                    self._explore |= layer.explore
+            if len(probes) > first_probe:
+                probes[first_probe:first_probe] = self._probe_inputs(layer, args, kwargs, versions)
+        if self.detailed:
+            self._listener.statistics_guard.run(self._summarize, layer, outputs)
+        if not stack:
+            self._hook_backward(outputs)
 
-    def _see(self, tensor: Tensor) -> tuple[_Seen, bool]:
-        version = 0 if tensor.is_inference() else tensor._version
-        seen = self._seen.get(id(tensor))
-        if seen and seen.tensor() is tensor and seen.version == version:
-            return seen, False
-        seen = self._seen[id(tensor)] = _Seen(tensor, version)
-        return seen, True
+    def _check(self, tensor: Tensor) -> Tensor | None:
+        """Check a tensor once, however many layers hand it on."""
+        version = _version(tensor)
+        known = self._checked.get(id(tensor))
+        if known and known[0]() is tensor and known[1] == version:
+            return known[2]
+        extremes = extremes_unless_ordinary(tensor)
+        self._checked[id(tensor)] = (weakref.ref(tensor), version, extremes)
+        if self.detailed:
+            self._summaries.pop(id(tensor), None)
+        elif extremes is not None and tensor.is_cpu:
+            self._may_overflow = True
+        return extremes
 
-    def _check_input(
-        self, tensor: Tensor, seen: _Seen, layer: str, index: int, *, is_first: bool
-    ) -> None:
-        """An input that no layer returned was made by the caller's own code."""
-        if (extremes := extremes_unless_finite(tensor)) is not None:
-            seen.probe = Probe("input", layer, extremes, not (is_first or tensor.requires_grad))
-            self._blame_caller(seen.probe, layer)
-            self.probes.insert(index, seen.probe)
-        if node := tensor.grad_fn:
-            if self.stack:
-                graph.claim(node, self._listener, self.stack[-1].layer, self._on_exit)
-            else:
-                graph.mark_outside(node, self._listener)
+    def _probe_inputs(
+        self, layer: Layer, args: Any, kwargs: Any, versions: list[int]
+    ) -> list[Probe]:
+        """A bad input is the caller's doing, unless an earlier probe has already seen it."""
+        probes = []
+        for position, tensor in enumerate(floats_in((args, kwargs))):
+            overwritten = position < len(versions) and versions[position] != _version(tensor)
+            if not overwritten and (extremes := self._check(tensor)) is not None:
+                could_be_mask = position > 0 and not tensor.requires_grad
+                if self.stack:
+                    probes.append(
+                        Probe("forward", self.stack[-1].layer.name, extremes, could_be_mask)
+                    )
+                else:
+                    probes.append(Probe("input", layer.name, extremes, could_be_mask))
+        return probes
 
-    def _check_keywords(self, frame: _Frame, kwargs: Any) -> None:
-        """A global hook is shown keyword arguments only after the call, so correct for them now."""
-        for tensor in floats_in(kwargs):
-            seen, is_new = self._see(tensor)
-            if is_new:
-                self._check_input(tensor, seen, frame.layer, frame.first_probe, is_first=False)
-            elif any(probe is seen.probe for probe in self.probes[frame.first_probe :]):
-                assert seen.probe
-                self._blame_caller(seen.probe, frame.layer)
+    def _note_inputs(self, inputs: list[Tensor]) -> None:
+        for tensor in inputs:
+            if node := tensor.grad_fn:
+                caller = self.stack[-1].layer if self.stack else None
+                name, explore = (caller.name, caller.explore) if caller else (None, False)
+                self._boundaries.append((node, name, explore))
 
-    def _blame_caller(self, probe: Probe, callee: str) -> None:
-        if self.stack:
-            probe.phase, probe.layer = "forward", self.stack[-1].layer
-        else:
-            probe.phase, probe.layer = "input", callee
+    def _summarize(self, layer: Layer, outputs: list[Tensor]) -> None:
+        for position, tensor in enumerate(outputs[:_MAX_OUTPUTS]):
+            tag = layer.name or type(layer.module).__name__
+            tag += f"[{position}]" if position else ""
+            if tag not in self.outputs:
+                self._check(tensor)
+                if id(tensor) not in self._summaries:
+                    self._summaries[id(tensor)] = statistics(tensor)
+                self.outputs[tag] = Output(layer.name, self._summaries[id(tensor)])
 
-    def _check_output(self, tensor: Tensor, seen: _Seen, layer: str) -> None:
-        if (extremes := extremes_unless_finite(tensor)) is not None:
-            seen.probe = Probe("forward", layer, extremes, not tensor.requires_grad)
-            self.probes.append(seen.probe)
-        if node := tensor.grad_fn:
-            graph.claim(node, self._listener, layer, self._on_exit)
-
-    def _summarize(self, frame: _Frame, position: int, tensor: Tensor, seen: _Seen) -> None:
-        tag = (frame.layer or type(frame.module).__name__) + (f"[{position}]" if position else "")
-        if tag not in self.outputs:
-            seen.summary = seen.summary or statistics(tensor)
-            self.outputs[tag] = Output(frame.layer, seen.summary)
+    def _hook_backward(self, outputs: list[Tensor]) -> None:
+        boundaries, self._boundaries, self._checked, self._summaries = self._boundaries, [], {}, {}
+        if self._explore or self._may_overflow:
+            for node, layer in suspects(boundaries, self._listener, overflow=self._may_overflow):
+                node.register_hook(partial(self._on_node, layer))
+        for tensor in outputs:
+            if node := tensor.grad_fn:
+                node.register_prehook(self._on_arrival)
 
     # The autograd engine calls these two. Returning anything would replace the gradients.
 
     def _on_arrival(self, received: Gradients) -> None:
-        self._listener.layers_guard.run(self._check_gradients, None, received)
+        self._listener.layers_guard.run(self._check_gradients, None, (), received)
 
-    def _on_exit(self, layer: str, edges: list[int], sent: Gradients, _: Gradients) -> None:
-        self._listener.layers_guard.run(self._check_gradients, layer, [sent[e] for e in edges])
+    def _on_node(self, layer: str, sent: Gradients, received: Gradients) -> None:
+        self._listener.layers_guard.run(self._check_gradients, layer, received, sent)
 
-    def _check_gradients(self, layer: str | None, gradients: Any) -> None:
+    def _check_gradients(self, layer: str | None, received: Gradients, sent: Gradients) -> None:
         if torch._C._are_functorch_transforms_active():
             return
         if not self.backward_began:
             self.backward_began = True
             self._listener.backward_reached(self)
-        for gradient in floats_in(gradients):
-            if (extremes := extremes_unless_finite(gradient)) is not None:
-                self._listener.add_probes([Probe("backward", layer, extremes)])
+        if found := born_between(received, sent):
+            self._listener.add_probes([Probe("backward", layer, extremes) for extremes in found])
+
+
+def _version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0

@@ -8,10 +8,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from stepscope.frameworks.torch.tensors import floats_in
 from stepscope.frameworks.torch.transfer import fetch_all
 from stepscope.record.adapter import Later
 from stepscope.records import NonFinite, Phase
 
+_HUGE = 1e12
 _BATCH = 1024
 _MAX_BATCHES = 1024
 _MAX_NAN_SIGHTINGS = 4  # a NaN goes on to reach every later layer, which is no news
@@ -27,28 +29,38 @@ class Probe:
     could_be_mask: bool = False
 
 
-def extremes_unless_finite(tensor: Tensor) -> Tensor | None:
-    """``None`` if the tensor is known to be finite. On a device that is known only later."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    # A sum is the cheapest pass that no NaN or infinity survives. Its false alarms end below.
-    if tensor.is_cpu and math.isfinite(tensor.sum().item()):
+def extremes_unless_ordinary(tensor: Tensor) -> Tensor | None:
+    """``None`` if every value is known to be far from overflow. A device tells only later."""
+    tensor = tensor.detach()
+    # A sum is the cheapest pass that no NaN or infinity survives.
+    if tensor.is_cpu and abs(tensor.sum().item()) < _HUGE:
         return None
-    return torch.stack(tensor.aminmax())
+    return torch.stack(tensor.aminmax()) if tensor.numel() else None
+
+
+def born_between(received: object, sent: object) -> list[Tensor]:
+    """The extremes of what a node sent, if it may be non-finite though what it received was not."""
+    found = [e for each in floats_in(sent) if (e := extremes_unless_ordinary(each)) is not None]
+    for gradient in floats_in(received) if found else ():
+        if (given := extremes_unless_ordinary(gradient)) is not None:
+            clean = given.isfinite().all()
+            found = [
+                each.where(clean.to(each.device, non_blocking=each.is_cuda), 0) for each in found
+            ]
+    return found
 
 
 class Probes:
     """One step's probes, in the order they were taken. They leave the device in batches."""
 
     def __init__(self) -> None:
+        self.count = 0
         self._open: list[Probe] = []
         self._sealed: list[tuple[list[Probe], Later[list[list[float]]]]] = []
 
-    def __len__(self) -> int:
-        return len(self._open) + sum(len(probes) for probes, _ in self._sealed)
-
     def extend(self, probes: list[Probe]) -> None:
         self._open += probes
+        self.count += len(probes)
         if len(self._open) >= _BATCH:
             self.seal()
 

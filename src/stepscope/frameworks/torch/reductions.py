@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,25 +13,37 @@ from stepscope.record.adapter import Later
 from stepscope.record.summary import BINS, Summary, summarize
 
 _CHUNK = 1 << 22  # bounds the temporaries, for a device whose memory is nearly full
+_SMALL = 1 << 18  # below this, one call for many tensors saves more than a faster kernel
 _SMALLEST_EXACT_NORM = 1e-15  # below this, 32-bit squares underflow
 
 
 def norms(tensors: Sequence[Tensor]) -> Later[list[float]]:
-    if all(tensor.is_cpu for tensor in tensors):
-        results = [_norm_on_host(tensor) for tensor in tensors]
-        return lambda: results
-    return fetch_all(norms_on_device(tensors))
+    small, results = [], []
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return fetch_all(norms_on_device(tensors))
+        if tensor.dtype is torch.float32 and not tensor.is_sparse and tensor.numel() < _SMALL:
+            small.append(tensor.detach() if tensor.requires_grad else tensor)
+            results.append(-1.0)
+        else:
+            results.append(_large_norm(tensor))
+    together = iter(torch.stack(torch._foreach_norm(small)).tolist() if small else ())
+    for index, norm in enumerate(results):
+        results[index] = norm = next(together) if norm < 0 else norm
+        if (
+            not _SMALLEST_EXACT_NORM < norm < math.inf
+            and (values := values_of(tensors[index])).any()
+        ):
+            results[index] = torch.linalg.vector_norm(values, dtype=torch.float64).item()
+    return results.copy
 
 
-def _norm_on_host(tensor: Tensor) -> float:
+def _large_norm(tensor: Tensor) -> float:
     values = values_of(tensor)
     if values.dtype is torch.float32 and values.is_contiguous():
         values = values.view(-1)
-        norm = math.sqrt(values.dot(values).item())  # twice as fast as norm(), and more exact
-    else:
-        norm = torch.linalg.vector_norm(values, dtype=_wide(values)).item()
-    if norm == math.inf or (norm < _SMALLEST_EXACT_NORM and values.any()):
-        norm = torch.linalg.vector_norm(values, dtype=torch.float64).item()
+        return math.sqrt(values.dot(values).item())  # twice as fast as norm(), and more exact
+    norm: float = torch.linalg.vector_norm(values, dtype=_wide(values)).item()
     return norm
 
 
@@ -49,7 +62,8 @@ def statistics(tensor: Tensor) -> Later[Summary]:
     """Of a sparse tensor, the statistics of its stored values."""
     values = values_of(tensor)
     if values.is_cpu or not values.numel():
-        summary = summarize(values.to("cpu", _wide(values)).resolve_neg().numpy())
+        # Tensor.numpy() would forbid, for good, any resizing of the tensor's storage.
+        summary = summarize(np.from_dlpack(values.to("cpu", _wide(values)).resolve_neg()))
         return lambda: summary
     size = values.numel()
     moments, counts = map(fetch, statistics_on_device(values))

@@ -24,8 +24,8 @@ def is_plain(tensor: Tensor) -> bool:
 def floats_in(value: object, depth: int = 0) -> list[Tensor]:
     """The dense floating-point tensors in a layer's arguments or result."""
     if isinstance(value, Tensor):
-        dense = value.dtype in _FLOATS and value.layout is torch.strided and is_plain(value)
-        return [value] if dense and value.numel() else []
+        dense = value.dtype in _FLOATS and value.layout is torch.strided
+        return [value] if dense and is_plain(value) else []
     if depth == _MAX_DEPTH:
         return []
     if isinstance(value, tuple | list):
@@ -36,7 +36,11 @@ def floats_in(value: object, depth: int = 0) -> list[Tensor]:
         items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
         return []
-    return [tensor for item in items for tensor in floats_in(item, depth + 1)]
+    found = []
+    for item in items:
+        if item is not None:
+            found += floats_in(item, depth + 1)
+    return found
 
 
 def values_of(tensor: Tensor) -> Tensor:

@@ -50,5 +50,4 @@ def read_number(tensor: Tensor) -> Later[float]:
         tensor = tensor.detach().reshape(())
     if tensor.is_complex():
         raise TypeError("a complex tensor is not a number")
-    value = fetch(tensor)
-    return lambda: float(value())
+    return fetch(tensor)

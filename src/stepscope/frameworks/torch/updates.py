@@ -1,7 +1,7 @@
 """Measuring parameters on either side of an optimizer step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.inventory import Group
 from stepscope.frameworks.torch.reductions import norms, statistics
 from stepscope.frameworks.torch.tensors import values_of
-from stepscope.frameworks.torch.transfer import fetch
+from stepscope.frameworks.torch.transfer import read_number
 from stepscope.record.adapter import Later
 from stepscope.record.summary import Summary
 from stepscope.records import Flag, Outcome, Record, TensorStats, Update
@@ -23,21 +23,22 @@ COPY_BUDGET = 1 << 24
 class Measurement:
     """One group's numbers for one step. It is filled on the training thread, read on the other."""
 
+    # Class defaults, so that an ordinary step makes as few objects as it can.
+    _flags: Sequence[int] = ()
+    _with_gradient: Sequence[int] = ()
+    _gradient_norms: Later[list[float]] = list
+    _weight_norms: Later[list[float]] = list
+    _scale: Later[float] | None = None
+    _overflowed: Later[float] | None = None
+    _before: list[Tensor] | None = None
+    _gradient_stats: list[Later[Summary]] | None = None
+    _weight_stats: list[Later[Summary]] | None = None
+    _changes: Later[list[float]] | None = None
+
     def __init__(self, group: Group, statistics_guard: Guard | None) -> None:
         """Scheduled statistics are taken only if there is a guard to take them under."""
-        self.group = group
-        self._names = group.names
+        self.group, self._names = group, group.names
         self._detail = statistics_guard
-        self._flags: list[int] = []
-        self._with_gradient: list[int] = []
-        self._gradient_norms: Later[list[float]] = list
-        self._weight_norms: Later[list[float]] = list
-        self._scale: Later[float] = lambda: 1.0
-        self._overflowed: Later[float] = lambda: 0.0
-        self._before: list[Tensor] | None = None
-        self._gradient_stats: list[Later[Summary]] | None = None
-        self._weight_stats: list[Later[Summary]] | None = None
-        self._changes: Later[list[float]] | None = None
 
     @property
     def size(self) -> int:
@@ -46,10 +47,10 @@ class Measurement:
 
     def before_update(self, optimizer: object) -> None:
         # A GradScaler leaves these on a fused optimizer, which unscales and skips by itself.
-        if isinstance(scale := getattr(optimizer, "grad_scale", None), Tensor):
-            self._scale = fetch(scale.reshape(()))
-        if isinstance(overflowed := getattr(optimizer, "found_inf", None), Tensor):
-            self._overflowed = fetch(overflowed.reshape(()))
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            self._scale = read_number(torch.as_tensor(scale))
+        if (overflowed := getattr(optimizer, "found_inf", None)) is not None:
+            self._overflowed = read_number(torch.as_tensor(overflowed))
         if self._detail:
             self._before = self._detail.run(lambda: [each.clone() for each in self._samples()])
 
@@ -66,7 +67,7 @@ class Measurement:
         self._weight_norms = norms(self.group.tensors)
         if self._detail:
             self._detail.run(self._take_weight_statistics)
-        self._before, self.group = None, Group()  # the queue must not keep tensors alive
+        self._before = None
 
     def _take_weight_statistics(self) -> None:
         self._weight_stats = [statistics(tensor) for tensor in self.group.tensors]
@@ -87,33 +88,38 @@ class Measurement:
     ) -> Iterator[Record]:
         if not self._flags:
             return
-        if self._overflowed():
+        if self._overflowed and self._overflowed():
             outcome, self._with_gradient, self._gradient_norms = "skipped", [], list
             self._gradient_stats = None
-        flags, gradient_norms, scale = self._flags, [0.0] * len(self._flags), self._scale()
+        flags, gradient_norms = list(self._flags), [0.0] * len(self._flags)
+        scale = self._scale() if self._scale else 1.0
         for index, norm in zip(self._with_gradient, self._gradient_norms(), strict=True):
             flags[index] |= Flag.HAS_GRADIENT
             gradient_norms[index] = norm / scale
+        with np.errstate(all="ignore"):
+            both = np.array([self._weight_norms(), gradient_norms], np.float32)
         yield Update(
             step,
             wall_time,
             self._names,
-            _as_float32(self._weight_norms()),
-            _as_float32(gradient_norms),
+            both[0],
+            both[1],
             np.array(flags, np.uint8),
             outcome,
             backward_passes,
         )
         if self._detail:
-            yield from self._statistics(step, wall_time, applied=outcome != "skipped")
+            yield from self._statistics(step, wall_time, scale, applied=outcome != "skipped")
 
-    def _statistics(self, step: int, wall_time: float, *, applied: bool) -> Iterator[TensorStats]:
+    def _statistics(
+        self, step: int, wall_time: float, scale: float, *, applied: bool
+    ) -> Iterator[TensorStats]:
         ratios = self._changes() if self._changes and applied else None
         for index, summary in enumerate(self._weight_stats or ()):
             ratio = ratios[index] if ratios else None
             yield summary().record(step, wall_time, "weight", *self._names[index], ratio)
         for index, summary in zip(self._with_gradient, self._gradient_stats or (), strict=False):
-            unscaled = summary().divided_by(self._scale())
+            unscaled = summary().divided_by(scale)
             yield unscaled.record(step, wall_time, "gradient", *self._names[index])
 
 
@@ -128,8 +134,3 @@ def _sample(weight: Tensor, limit: int) -> Tensor:
 
 def _ratio(change: float, size: float) -> float:
     return change / size if size else math.inf if change else 0.0
-
-
-def _as_float32(values: list[float]) -> np.ndarray[tuple[int], np.dtype[np.float32]]:
-    with np.errstate(all="ignore"):
-        return np.array(values, np.float32)

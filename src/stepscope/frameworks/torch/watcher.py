@@ -1,11 +1,12 @@
 """Follows a PyTorch training loop, and submits each step's records."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -21,15 +22,27 @@ from stepscope.record.writer import Writer
 from stepscope.records import Outcome, Record
 
 
-@dataclass
 class _Work:
     """What the passes since the last optimizer step have shown."""
 
-    logs_before: int
-    probes: Probes = field(default_factory=Probes)
-    outputs: dict[str, Output] = field(default_factory=dict)
-    backward_passes: int = 0
-    backward_id: int | None = None
+    __slots__ = ("backward_id", "backward_passes", "logs_before", "outputs", "probes")
+
+    def __init__(self, logs_before: int) -> None:
+        self.logs_before = logs_before
+        self.probes: Probes | None = None
+        self.outputs: dict[str, Output] = {}
+        self.backward_passes = 0
+        self.backward_id: int | None = None
+
+    def records(
+        self, step: int, wall_time: float, outcome: Outcome, measurement: Measurement | None
+    ) -> Iterator[Record]:
+        if self.probes:
+            yield from self.probes.sightings(step, wall_time)
+        if measurement:
+            yield from measurement.records(step, wall_time, outcome, self.backward_passes)
+        for tag, (layer, summary) in self.outputs.items():
+            yield summary().record(step, wall_time, "output", tag, layer)
 
 
 class TorchWatcher:
@@ -43,6 +56,7 @@ class TorchWatcher:
         self._layer_hooks: LayerHooks | None = None
         self._optimizer_hooks: list[RemovableHandle] = []
         self._parameter_hooks: list[RemovableHandle] = []
+        self._counting_optimizer: Optimizer | None = None
         self._skips: SkipDetector | None = None
         self._work: _Work | None = None
         self._called: dict[Optimizer | None, set[str]] = {None: set()}
@@ -65,12 +79,12 @@ class TorchWatcher:
             ]
             self._called[optimizer] = set()
             self._called.pop(None, None)
+            self._counting_optimizer = self._counting_optimizer or optimizer
             self._clock.follows_optimizer = True
         if scaler:
             self._skips = SkipDetector(scaler)
         self._inventory.add(model, optimizer)
-        self._layer_hooks = self._layer_hooks or LayerHooks(self)
-        self._layer_hooks.names = self._inventory.layers
+        self._layer_hooks = self._layer_hooks or LayerHooks(self, self._inventory.layers)
         self._hook_parameters(True)
 
     def close(self) -> None:
@@ -82,10 +96,7 @@ class TorchWatcher:
         for handle in self._optimizer_hooks + self._parameter_hooks:
             handle.remove()
         self._inventory, self._work, self._measuring, self._called = Inventory(), None, {}, {}
-
-    @property
-    def _counting_optimizer(self) -> Optimizer | None:
-        return next(iter(self._inventory.optimizers), None)
+        self._counting_optimizer = self._skips = None
 
     # Passes through the model.
 
@@ -109,11 +120,13 @@ class TorchWatcher:
 
     def add_probes(self, probes: list[Probe]) -> None:
         if self._work:
+            self._work.probes = self._work.probes or Probes()
             self._work.probes.extend(probes)
 
     def _adopt(self, call: Pass) -> None:
         if self._work and call.called:
-            self._work.probes.extend(call.probes)
+            if call.probes:
+                self.add_probes(call.probes)
             self._work.outputs = call.outputs | self._work.outputs
             for called in self._called.values():
                 called |= call.called
@@ -147,7 +160,7 @@ class TorchWatcher:
             ]
 
     def _on_gradient(self, _: torch.Tensor) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_dynamo_compiling():
             self._steps_guard.run(self._backward_began)
 
     # Steps.
@@ -167,12 +180,12 @@ class TorchWatcher:
         return self._work
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_dynamo_compiling():
             self._steps_guard.run(self._begin_update, optimizer, _has_closure(args, kwargs))
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         # A subclass that calls super().step() fires each hook twice.
-        if not torch.compiler.is_compiling() and optimizer in self._measuring:
+        if not is_dynamo_compiling() and optimizer in self._measuring:
             if _has_closure(args, kwargs) and (measurement := self._measuring[optimizer]):
                 self._norms_guard.run(measurement.take_gradients)
             self._steps_guard.run(self._end_update, optimizer, "applied")
@@ -220,19 +233,13 @@ class TorchWatcher:
         if measurement:
             flags = measurement.group.flags(optimizer, called)
             self._norms_guard.run(measurement.take_weights, flags)
-        self.layers_guard.run(work.probes.seal)
-
-        def records() -> Iterator[Record]:
-            yield from work.probes.sightings(step, wall_time)
-            if measurement:
-                yield from measurement.records(step, wall_time, outcome, work.backward_passes)
-            for tag, (layer, summary) in work.outputs.items():
-                yield summary().record(step, wall_time, "output", tag, layer)
-
+        size = 8 * len(work.outputs) + (measurement.size if measurement else 0)
+        if work.probes:
+            self.layers_guard.run(work.probes.seal)
+            size += work.probes.count
+        self._writer.submit(partial(work.records, step, wall_time, outcome, measurement), size)
         if optimizer is self._counting_optimizer:
             self._next_step(saw_layers=bool(called), saw_backward=bool(work.backward_passes))
-        size = len(work.probes) + 8 * len(work.outputs) + (measurement.size if measurement else 0)
-        self._writer.submit(records, size)
 
     def _next_step(self, *, saw_layers: bool, saw_backward: bool) -> None:
         self._clock.end_step()
@@ -241,7 +248,7 @@ class TorchWatcher:
             self._skips.stepped()
         if self._layer_hooks:
             self._layer_hooks.abandon_call()
-        need_parameter_hooks = not (saw_layers and self.layers_guard.on)
+        need_parameter_hooks = not (saw_layers and saw_backward and self.layers_guard.on)
         if need_parameter_hooks != bool(self._parameter_hooks):
             self._hook_parameters(need_parameter_hooks)
         if saw_backward and not saw_layers and self.layers_guard.on:
@@ -252,7 +259,7 @@ class TorchWatcher:
     def _finish(self) -> None:
         """The step in which a job stops is often the one that explains why."""
         work, optimizer = self._work, self._counting_optimizer
-        if work is None or not (work.backward_passes or len(work.probes)):
+        if work is None or not (work.backward_passes or work.probes):
             return
         if optimizer is None:
             self._end_update(None, "unknown")
@@ -264,4 +271,4 @@ class TorchWatcher:
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """A closure computes the gradients inside the step, so they exist only after it."""
-    return any(map(callable, (*args[1:], kwargs.get("closure"))))
+    return callable(args[1] if len(args) > 1 else kwargs.get("closure"))

@@ -1,0 +1,31 @@
+"""What is known about a layer from its class, which decides how closely it must be followed."""
+
+from torch import nn
+
+# Their slope is bounded, so finite values stay finite through them in both directions.
+_BOUNDED = frozenset({
+    nn.AdaptiveMaxPool2d, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.ELU, nn.Flatten, nn.GELU,
+    nn.Hardtanh, nn.Identity, nn.LeakyReLU, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.ReLU,
+    nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh, nn.Unflatten,
+})  # fmt: skip
+# They call no layer and leave their input alone, and their backward pass can only overflow.
+_LEAVES = _BOUNDED | {
+    nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding,
+    nn.GroupNorm, nn.LayerNorm, nn.Linear,
+}  # fmt: skip
+
+
+class Layer:
+    """A watched module."""
+
+    __slots__ = ("bounded", "explore", "leaf", "module", "name")
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name, self.module = name, module
+        # A subclass, a hook or a patched forward() could do anything.
+        altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+        kind = None if altered else type(module)
+        self.bounded = kind in _BOUNDED
+        self.leaf = kind in _LEAVES
+        self.explore = not (self.leaf or kind is nn.Sequential)
+        """Whether its own code is unknown, so that its part of the graph must be looked through."""
