@@ -121,7 +121,7 @@ class NonFinite:
     layer: str | None
     kind: Literal["nan", "inf", "-inf"]
     mask_like: bool = False
-    """A constant side input or output whose only non-finite value is minus infinity."""
+    """It was minus infinity in a constant side input, or a later layer made it finite again."""
 
 
 @dataclass(frozen=True, slots=True)

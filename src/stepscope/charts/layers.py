@@ -53,6 +53,7 @@ def gradient_heatmap(grid: LayerGrid, findings: Iterable[Finding]) -> Figure:
             | {
                 "z": numbers(np.where(grid.non_finite, 1.0, np.nan)),
                 "colorscale": [[0, ALARM], [1, ALARM]],
+                "opacity": 0.6,
                 "showscale": False,
                 "hovertemplate": "%{y}<br>step %{x}: not finite<extra></extra>",
             }

@@ -33,7 +33,7 @@ def demo(
     for recipe in RECIPES:
         print(f"  {recipe.name:14}{recipe.story}", flush=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True, highlight=False)) as progress:
+    with Progress(*columns, console=Console(highlight=False)) as progress:
         for recipe in RECIPES:
             task = progress.add_task(recipe.name, total=STEPS)
             for _ in train(recipe, out / recipe.name):

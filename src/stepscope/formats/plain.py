@@ -21,8 +21,9 @@ def plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
     """Keep what JSON can say, and turn the rest into text."""
     if isinstance(value, Enum):
         value = value.value
-    if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= _MAX_ARRAY:
-        value = value if isinstance(value, type) else value.tolist()
+    is_array = hasattr(type(value), "tolist")
+    if is_array and math.prod(getattr(value, "shape", ())) <= _MAX_ARRAY:
+        value = value.tolist()
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):

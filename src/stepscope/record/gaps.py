@@ -24,5 +24,8 @@ class Gaps:
             gap = self._gaps[what] = Gap(self._clock.step, self._clock.now(), *words)
             notify(f"could not record {gap.what}: {gap.reason}. Training goes on.")
 
+    def withdraw(self, what: str) -> None:
+        self._gaps.pop(what, None)
+
     def all(self) -> list[Gap]:
         return list(self._gaps.values())

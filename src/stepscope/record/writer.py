@@ -27,6 +27,7 @@ HEARTBEAT = 5.0
 TIMEOUT = 30.0
 """Seconds that ``flush`` and ``close`` wait for a disk that does not answer."""
 
+_ALL = "all of the run"
 _RECORD_BYTES = 256
 _MAX_ERROR, _MAX_TRACEBACK = 1000, 16_000
 
@@ -41,6 +42,7 @@ class Writer:
         self._files = RunFiles(root, manifest)
         self._diagnosis = Diagnosis(rules, self._rule_failed)
         self._error: BaseException | None = None
+        self._has_dropped = False
         self._worker = Worker(self._round, self._finish)
 
     def submit(self, pending: Pending, records: int) -> None:
@@ -80,6 +82,8 @@ class Writer:
             lines = traceback.format_exception(self._error)
             self._manifest.traceback = text("".join(lines))[-_MAX_TRACEBACK:]
             self._error = None  # its frames hold the job's tensors
+        if not (self._files.unwritten or self._has_dropped):
+            self.gaps.withdraw(_ALL)  # the disk came back in time
         if self._files.unwritten:
             self._manifest.traceback = None  # the little room that is left is for the gaps
         self._guard(self._beat)
@@ -93,7 +97,9 @@ class Writer:
         self._files.write_manifest(self._manifest)
 
     def _store(self, records: Sequence[Record | Finding]) -> None:
-        if records and self._files.unwritten < MAX_UNWRITTEN:
+        if self._files.unwritten >= MAX_UNWRITTEN:
+            self._has_dropped |= bool(records)
+        elif records:
             self._guard(lambda: self._files.add(records))
         self._guard(self._files.write)
 
@@ -110,6 +116,6 @@ class Writer:
         try:
             action()
         except OSError as error:
-            self.gaps.report("all of the run", f"writing to {self._root} failed: {reason(error)}")
+            self.gaps.report(_ALL, f"writing to {self._root} failed: {reason(error)}")
         except Exception as error:
             self.gaps.report("some records", describe(error))

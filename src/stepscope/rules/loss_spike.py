@@ -12,7 +12,7 @@ from stepscope.rules.base import Rule, not_measured
 from stepscope.rules.tags import is_held_out, is_loss
 
 _LEVEL_POINTS = 9
-_MEMORY = 500
+_RECENT, _MEMORY = 100, 500
 _MIN_HISTORY = 15
 _MAX_SPIKE_POINTS = 50
 _MAX_FINDINGS = 5
@@ -91,14 +91,16 @@ class LossSpike(Rule):
         curve.recent.append(scalar.value)
 
     def _is_spike(self, curve: _Curve, level: float, rise: float) -> bool:
-        # Each tenfold fall of the loss makes a rise count about three times as much.
-        size = math.sqrt(abs(level) * abs(curve.first_level))
-        size = max(size, abs(level), abs(curve.first_level) / 10)
+        size = max(abs(level), abs(curve.first_level) / 10)
+        if len(curve.rises) < _MIN_HISTORY or rise <= self.share * size:
+            return False
+        recent = list(curve.rises)[-_RECENT:]
+        # A loss that often doubles has a long tail yet to show. It must undo all its progress.
+        erratic = max(recent) > abs(level)
         return (
-            len(curve.rises) >= _MIN_HISTORY
-            and rise > self.share * size
-            and rise > self.margin * max(curve.rises)
-            and rise > self.deviations * median(map(abs, list(curve.rises)[-100:]))
+            (not erratic or rise > abs(curve.first_level))
+            and rise > self.margin ** (1 + erratic) * max(curve.rises)
+            and rise > self.deviations * median(map(abs, recent))
         )
 
     def _finding(self, scalar: Scalar, level: float, largest_rise: float) -> Finding:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stepscope.records import Finding, NonFinite, Parameter, Record, Scalar, Update
+from stepscope.records import Finding, Flag, NonFinite, Parameter, Record, Scalar, Update
 from stepscope.rules.base import Rule
 from stepscope.rules.tags import is_held_out, is_loss
 
@@ -62,6 +62,10 @@ class NonFiniteRule(Rule):
             map(math.isfinite, update.gradient_norms.tolist() + update.weight_norms.tolist())
         ):
             yield from self._begin(update.step, self._explain(update, sightings))
+        elif update.outcome == "unfinished":  # the job may have stopped at a loss it never logged
+            birth = self._birth(sightings)
+            if birth and birth.phase != "backward" and birth.kind != "-inf":
+                yield from self._begin(update.step, self._born_at(birth))
         yield from self._settle(sightings)
 
     def _begin(self, step: int, finding: Finding) -> Iterator[Finding]:
@@ -95,13 +99,15 @@ class NonFiniteRule(Rule):
         if birth := self._birth(sightings):
             return self._born_at(birth, **evidence)
         parameters = gradients or weights
-        layers = {parameter.layer for parameter in parameters}
-        # Clipping and a bad learning rate reach every layer at once, and point to none.
-        layer = parameters[0].layer if len(layers) == 1 else None
-        subject = parameters[0].tag if layer is not None else f"{len(parameters)} parameters"
+        # A bad gradient spreads towards the first layer, so the last one to have it is nearest
+        # its source. But clipping or a bad rate reaches every layer at once, and points to none.
+        reached = np.count_nonzero(update.flags & Flag.HAS_GRADIENT)
+        everywhere = len(parameters) >= reached and len({p.layer for p in parameters}) > 1
+        layer = None if everywhere else parameters[-1].layer
+        subject = f"{len(parameters)} parameters" if everywhere else parameters[-1].tag
         if gradients:
             phase, message = "backward", f"The gradient of {subject} became non-finite."
-            advice = "Look at loss terms that use the weights directly, and at gradient clipping."
+            advice = "Look for an overflow, a gradient hook, or a loss term made from the weights."
         else:
             phase = "update"
             message = f"The optimizer left {subject} non-finite, though the gradients were finite."

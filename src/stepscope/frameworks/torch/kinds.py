@@ -20,12 +20,21 @@ class Layer:
 
     __slots__ = ("bounded", "explore", "leaf", "module", "name")
 
-    def __init__(self, name: str, module: nn.Module) -> None:
+    def __init__(self, name: str, module: nn.Module, *, altered: bool = False) -> None:
         self.name, self.module = name, module
-        # A subclass, a hook or a patched forward() could do anything.
-        altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-        kind = None if altered else type(module)
+        kind = None if altered else type(module)  # a subclass could do anything
         self.bounded = kind in _BOUNDED
         self.leaf = kind in _LEAVES
         self.explore = not (self.leaf or kind is nn.Sequential)
         """Whether its own code is unknown, so that its part of the graph must be looked through."""
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether a hook or a patched ``forward`` makes the module's class no guide."""
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or "forward" in state
+    )

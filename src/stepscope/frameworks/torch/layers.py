@@ -12,9 +12,10 @@ import torch
 from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
+from torch.utils.hooks import RemovableHandle
 
 from stepscope.frameworks.torch.guard import is_eager
-from stepscope.frameworks.torch.kinds import Layer
+from stepscope.frameworks.torch.kinds import Layer, is_altered
 from stepscope.frameworks.torch.passes import Listener, Pass
 
 
@@ -25,8 +26,10 @@ class PassListener(Listener, Protocol):
 
 
 class _Current(threading.local):
-    call: Pass | None = None
-    training = False
+    def __init__(self) -> None:
+        self.call: Pass | None = None
+        self.training = False
+        self.late_hooks: dict[int, RemovableHandle] = {}
 
 
 class LayerHooks:
@@ -45,6 +48,7 @@ class LayerHooks:
         ]
 
     def remove(self) -> None:
+        self.abandon_call()
         for handle in self._handles:
             handle.remove()
             global_hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch forgets to
@@ -53,37 +57,62 @@ class LayerHooks:
     def abandon_call(self) -> None:
         """Forget a call that was left without its hook, as by ``KeyboardInterrupt``."""
         self._current.call = None
+        while self._current.late_hooks:
+            self._current.late_hooks.popitem()[1].remove()
 
     def _before(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        layer = None if is_dynamo_compiling() else self._layers.get(id(module))
-        if layer and not (layer.leaf and self._current.call):
-            self._guard.run(self._enter, layer, args)
-
-    def _after(self, module: torch.nn.Module, args: Any, kwargs: Any, result: Any = None) -> None:
-        # When forward() has raised, torch leaves out the keywords and passes None as the result.
-        layer = None if is_dynamo_compiling() else self._layers.get(id(module))
-        if layer is None or (call := self._current.call) is None or not self._guard.on:
-            return
-        if layer.bounded and not call.detailed and call.stack[0].layer.module is not module:
-            return
-        try:
-            if not _are_functorch_transforms_active():
-                call.leave(layer, args, kwargs, result)
-            if not call.stack:
-                self._current.call = None
-                self._listener.forward_ended(call, training=self._current.training)
-        except Exception as error:
-            self._guard.fail(error)
+        if layer := None if is_dynamo_compiling() else self._layers.get(id(module)):
+            if is_altered(module):
+                self._guard.run(self._enter, Layer(layer.name, module, altered=True), args)
+            elif not (layer.leaf and self._current.call):
+                self._guard.run(self._enter, layer, args)
 
     def _enter(self, layer: Layer, args: tuple[Any, ...]) -> None:
-        current = self._current
-        if current.call and current.call.stack[0].layer.module is layer.module:
+        current, module = self._current, layer.module
+        if current.call and current.call.stack[0].layer.module is module:
             self.abandon_call()
         if not is_eager():
             return
         if current.call is None:
             if not torch.is_grad_enabled() or self._pid != os.getpid():
                 return
-            current.training = layer.module.training
+            current.training = module.training
             current.call = self._listener.forward_began(training=current.training)
         current.call.enter(layer, args)
+        # The module's own hooks run after the global one, and may replace its output. So for
+        # this one call, listen behind them.
+        if module._forward_hooks and id(module) not in current.late_hooks:
+            current.late_hooks[id(module)] = module.register_forward_hook(
+                self._after_own_hooks, with_kwargs=True
+            )
+
+    def _after_own_hooks(self, module: torch.nn.Module, *call: Any) -> None:
+        if handle := self._current.late_hooks.pop(id(module), None):
+            handle.remove()
+            self._after(module, *call)
+
+    def _after(self, module: torch.nn.Module, args: Any, kwargs: Any, result: Any = None) -> None:
+        # When forward() has raised, torch leaves out the keywords and passes None as the result.
+        layer = None if is_dynamo_compiling() else self._layers.get(id(module))
+        if layer is None:
+            return
+        current = self._current
+        if id(module) in current.late_hooks:
+            if kwargs is not None:
+                return
+            current.late_hooks.pop(id(module)).remove()
+        if (call := current.call) is None:
+            return
+        if (entered := call.stack[-1].layer).module is module:
+            layer = entered
+        elif layer.bounded and not call.detailed:
+            return
+        try:
+            if self._guard.on and not _are_functorch_transforms_active():
+                call.leave(layer, args, kwargs, result)
+            if not call.stack:
+                current.call = None
+                self._listener.forward_ended(call, training=current.training)
+        except Exception as error:
+            current.call = None
+            self._guard.fail(error)

@@ -70,7 +70,7 @@ class Pass:
     def leave(self, layer: Layer, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
         """Only the outermost layer, and those that can call others, need to have been entered."""
         stack, probes = self.stack, self.probes
-        entered = stack[-1].layer.module is layer.module
+        entered = stack[-1].layer is layer
         _, first_probe, versions = stack.pop() if entered else (layer, len(probes), [])
         self.called.add(layer.name)
         outputs = floats_in(result)
@@ -81,10 +81,11 @@ class Pass:
                 if (extremes := self._check(tensor)) is not None:
                     probes.append(Probe("forward", layer.name, extremes, not tensor.requires_grad))
                 if node := tensor.grad_fn:
-                    self._boundaries.append((node, layer.name, layer.explore))
-                    self._explore |= layer.explore
+                    self._note_boundary(tensor, node, layer)
             if len(probes) > first_probe:
                 probes[first_probe:first_probe] = self._probe_inputs(layer, args, kwargs, versions)
+            elif self.detailed and probes and outputs:
+                self._excuse_inputs(args, kwargs)
         if self.detailed:
             self._listener.statistics_guard.run(self._summarize, layer, outputs)
         if not stack:
@@ -124,9 +125,22 @@ class Pass:
     def _note_inputs(self, inputs: list[Tensor]) -> None:
         for tensor in inputs:
             if node := tensor.grad_fn:
-                caller = self.stack[-1].layer if self.stack else None
-                name, explore = (caller.name, caller.explore) if caller else (None, False)
-                self._boundaries.append((node, name, explore))
+                self._note_boundary(tensor, node, self.stack[-1].layer if self.stack else None)
+
+    def _note_boundary(self, tensor: Tensor, node: Any, maker: Layer | None) -> None:
+        if maker is None:
+            self._boundaries.append((node, None, False))
+            return
+        self._boundaries.append((node, maker.name, maker.explore))
+        self._explore |= maker.explore
+        if tensor._backward_hooks:  # they run between two nodes, where no node's hook would see
+            node.register_prehook(partial(self._on_arrival, maker.name))
+
+    def _excuse_inputs(self, args: Any, kwargs: Any) -> None:
+        """A layer gave a finite output, so any minus infinity that it was given did no harm."""
+        given = [self._check(tensor) for tensor in floats_in((args, kwargs))]
+        for probe in self.probes:
+            probe.could_be_mask |= any(probe.extremes is extremes for extremes in given)
 
     def _summarize(self, layer: Layer, outputs: list[Tensor]) -> None:
         for position, tensor in enumerate(outputs[:_MAX_OUTPUTS]):
@@ -145,12 +159,12 @@ class Pass:
                 node.register_hook(partial(self._on_node, layer))
         for tensor in outputs:
             if node := tensor.grad_fn:
-                node.register_prehook(self._on_arrival)
+                node.register_prehook(partial(self._on_arrival, None))
 
     # The autograd engine calls these two. Returning anything would replace the gradients.
 
-    def _on_arrival(self, received: Gradients) -> None:
-        self._listener.layers_guard.run(self._check_gradients, None, (), received)
+    def _on_arrival(self, layer: str | None, received: Gradients) -> None:
+        self._listener.layers_guard.run(self._check_gradients, layer, (), received)
 
     def _on_node(self, layer: str, sent: Gradients, received: Gradients) -> None:
         self._listener.layers_guard.run(self._check_gradients, layer, received, sent)

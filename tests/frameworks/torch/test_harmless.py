@@ -1,0 +1,219 @@
+"""Watching changes nothing, and leaves nothing behind."""
+
+import copy
+import gc
+import io
+import pickle
+import random
+import threading
+import warnings
+import weakref
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.modules import module as global_hooks
+from torch.utils.checkpoint import checkpoint
+
+import stepscope
+from tests.helpers import mlp, not_measured, points, problems, regression_loss, train
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.out = nn.LSTM(8, 8, 2, dropout=0.3, batch_first=True), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.out(self.lstm(x)[0])
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.reentrant = nn.Linear(8, 8), reentrant
+        self.block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Softplus(), nn.Linear(8, 8))
+
+    def forward(self, x):
+        return checkpoint(self.block, self.first(x), use_reentrant=self.reentrant)
+
+
+MODELS = {
+    "transformer": lambda: nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2, batch_first=True), 2
+    ),
+    "in place": lambda: nn.Sequential(
+        nn.Conv1d(6, 6, 1), nn.BatchNorm1d(6), nn.ReLU(inplace=True), nn.Dropout(), nn.LazyLinear(8)
+    ),
+    "recurrent": Recurrent,
+    "checkpointed": lambda: Checkpointed(reentrant=False),
+    "reentrant": lambda: Checkpointed(reentrant=True),
+}
+
+
+def trace_of_training(make, path, autocast):
+    """Every loss, evaluation, weight and random state of a short job."""
+    for seed in torch.manual_seed, random.seed, np.random.seed:
+        seed(0)
+    model, seen = make(), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    with stepscope.start(path) if path else nullcontext() as recorder:
+        if recorder:
+            recorder.watch(model, optimizer)
+        for _ in range(7):
+            batch = torch.randn(4, 6, 8)
+            with torch.autocast("cpu", enabled=autocast):
+                loss = (model.train()(batch) - batch).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            seen.append(loss.detach())
+            for mode in torch.no_grad, torch.inference_mode, torch.enable_grad:
+                with mode(), warnings.catch_warnings(action="ignore"):
+                    seen.append(model.eval()(batch).detach())
+            if recorder:
+                recorder.log({"loss": loss})
+    others = torch.tensor([random.random(), np.random.random()])
+    return [*seen, *model.state_dict().values(), torch.get_rng_state(), others]
+
+
+@pytest.mark.parametrize(
+    ("name", "autocast"), [*((name, False) for name in MODELS), ("transformer", True)]
+)
+def test_a_watched_job_is_bit_identical(tmp_path, name, autocast):
+    plain = trace_of_training(MODELS[name], None, autocast)
+    watched = trace_of_training(MODELS[name], tmp_path, autocast)
+    assert all(torch.equal(a, b) for a, b in zip(plain, watched, strict=True))
+    assert stepscope.check(tmp_path) == []
+    assert [step for step, _ in points(tmp_path)] == list(range(7))
+    assert set(stepscope.load(tmp_path).stats()["role"]) == {"weight", "gradient", "output"}
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_watched_model_can_be_saved_copied_and_traced(tmp_path, steps):
+    model, batch = mlp(), torch.randn(2, 8)
+    optimizer = torch.optim.Adam(model.parameters())
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model, optimizer)
+        for _ in range(steps):
+            regression_loss(model).backward()
+            optimizer.step()
+        with warnings.catch_warnings(action="error"):
+            torch.save([model, optimizer, model.state_dict()], saved := io.BytesIO())
+            twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        assert b"stepscope" not in saved.getvalue()
+        with warnings.catch_warnings(action="ignore"):
+            twins += [torch.jit.trace(model, batch), torch.fx.symbolic_trace(model)]
+        assert "aten::sum" not in str(twins[2].inlined_graph)
+        assert all(torch.equal(twin(batch), model(batch)) for twin in twins)
+        assert torch.allclose(torch.vmap(model)(batch), model(batch), atol=1e-6)
+        regression_loss(twins[0]).backward()
+    assert set(stepscope.load(tmp_path).stats()["step"]) == set(range(steps))
+    assert "Could not" not in not_measured(tmp_path)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_closing_leaves_no_hook_thread_or_reference(tmp_path, steps):
+    model, threads = mlp(), set(threading.enumerate())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model, optimizer)
+        for _ in range(steps):
+            regression_loss(model).backward()
+            optimizer.step()
+    assert set(threading.enumerate()) == threads
+    assert not global_hooks._has_any_global_hook()
+    assert not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    assert not any(p._post_accumulate_grad_hooks or p._backward_hooks for p in model.parameters())
+    assert all(p.untyped_storage().resizable() for p in model.parameters())
+    weight = weakref.ref(model[0].weight)
+    del model, optimizer
+    gc.collect()
+    assert weight() is None
+
+
+def test_activations_and_gradients_are_freed_as_early_as_ever(tmp_path):
+    model, outputs = mlp(), []
+    model[0].register_forward_hook(lambda _, args, output: outputs.append(weakref.ref(output)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model, optimizer)
+        for _ in range(3):
+            loss = regression_loss(model)
+            assert outputs[-1]() is None
+            loss.backward()
+            gradient = weakref.ref(model[0].weight.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+            assert gradient() is None
+
+
+@pytest.mark.parametrize(
+    ("target", "lost", "roles"),
+    [
+        ("passes.extremes_unless_ordinary", "layers' outputs", {"weight", "gradient"}),
+        ("passes.born_between", "layers' outputs", {"weight", "gradient"}),
+        ("reductions.summarize", "scheduled statistics", {"weight", "gradient"}),
+        ("updates.norms", "weight and gradient norms", {"output"}),
+    ],
+)
+def test_a_failure_in_capture_warns_once_and_costs_only_its_part(
+    tmp_path, monkeypatch, capsys, target, lost, roles
+):
+    def fail(*_):
+        raise RuntimeError("out of memory")
+
+    healthy = train(tmp_path / "healthy", mlp(), 8)
+    monkeypatch.setattr(f"stepscope.frameworks.torch.{target}", fail)
+    run = train(tmp_path / "run", mlp(), 8)
+    (message,) = capsys.readouterr().err.splitlines()
+    assert lost in message
+    assert "out of memory" in message
+    assert points(run.uri) == points(healthy.uri)
+    assert set(run.stats().query("step == 5")["role"]) == roles
+    assert lost in not_measured(run.uri)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_in_forward_passes_through_and_capture_goes_on(tmp_path, error):
+    class Fragile(nn.Module):
+        def forward(self, x):
+            if len(x) == 1:
+                raise error
+            return x
+
+    def loss(model, step):
+        with pytest.raises(error):
+            model(torch.randn(1, 8))
+        if step == 3:
+            model[0][2].bias.data[0] = torch.nan
+        return regression_loss(model)
+
+    fragile = Fragile()
+    fragile.register_forward_hook(lambda *_: None)
+    train(tmp_path, nn.Sequential(mlp(), nn.Sequential(fragile)), 4, loss=loss)
+    assert len(fragile._forward_hooks) == 1
+    assert [(f.step, f.layer) for f in problems(tmp_path)] == [(3, "0.2")]
+    assert not_measured(tmp_path) == ""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_model_keeps_its_graph_its_steps_and_its_norms(tmp_path):
+    model = mlp()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    run = train(tmp_path, model, 4, loss=lambda *_: regression_loss(compiled))
+    assert list(run.stats().query("tag == '0.bias' and role == 'gradient'")["step"]) == [0, 1, 2, 3]
+    assert "compiled code" in not_measured(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "args", [("model",), (mlp(), "adam"), (torch.optim.SGD(mlp().parameters()), mlp())]
+)
+def test_bad_arguments_fail_at_watch(tmp_path, args):
+    with stepscope.start(tmp_path) as recorder:
+        with pytest.raises(TypeError, match="Cannot watch a"):
+            recorder.watch(*args)
+        assert not global_hooks._has_any_global_hook()

@@ -1,0 +1,121 @@
+"""What several test modules need."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import Request, urlopen
+
+import torch
+from torch import nn
+
+import stepscope
+
+
+def mlp(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(
+        nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 1)
+    )
+
+
+def regression_loss(model, step=0):
+    inputs = torch.randn(32, 8)
+    return (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+
+
+def train(path, model, steps, *, optimizer=None, loss=regression_loss, **options):
+    """An ordinary recorded loop. ``loss(model, step)`` may plant a fault."""
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
+    with stepscope.start(path, **options) as recorder:
+        recorder.watch(model, optimizer)
+        for step in range(steps):
+            optimizer.zero_grad()
+            value = loss(model, step)
+            value.backward()
+            optimizer.step()
+            recorder.log({"loss": value})
+    return stepscope.load(path)
+
+
+def log_all(path, values, tag="loss", **options):
+    with stepscope.start(path, **options) as recorder:
+        for value in values:
+            recorder.log({tag: value})
+
+
+def points(path, tag="loss", **options):
+    frame = stepscope.load(path).scalars(**options)
+    frame = frame[frame["tag"] == tag]
+    return list(zip(frame["step"], frame["value"], strict=True))
+
+
+def problems(path):
+    """The warnings and worse. The rules must have said the same while the job ran."""
+    checked = [f for f in stepscope.check(path) if f.rule != "not_measured"]
+    assert stepscope.load(path).findings() == checked
+    return [finding for finding in checked if finding.severity != "info"]
+
+
+def not_measured(path):
+    return " ".join(f.message for f in stepscope.check(path) if f.rule == "not_measured")
+
+
+def script_command(code, *args):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+
+
+def run_script(code, *args, **options):
+    return subprocess.run(
+        script_command(code, *args), capture_output=True, text=True, timeout=120, **options
+    )
+
+
+def cli(*args, **options):
+    command = [sys.executable, "-m", "stepscope", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+@contextmanager
+def serving(*args):
+    """Run a command that serves the dashboard, and give its URL and what it printed first."""
+    command = [sys.executable, "-m", "stepscope", *map(str, args), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            printed = ""
+            while not (url := re.search(r"http://\S+", printed)):
+                line = process.stdout.readline()
+                assert line, f"it ended without serving:\n{printed}"
+                printed += line
+            yield url[0], printed
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(20)
+            finally:
+                process.kill()
+
+
+def get(url, headers=None, **query):
+    """The status of a request, and its body as strict JSON if it is JSON."""
+    try:
+        reply = urlopen(Request(f"{url}?{urlencode(query)}", headers=headers or {}))
+    except HTTPError as error:
+        reply = error
+    with reply:
+        is_json = reply.headers.get_content_type() == "application/json"
+        return reply.status, json.load(reply, parse_constant=int) if is_json else None
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.05)
+    return result

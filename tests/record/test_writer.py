@@ -1,0 +1,184 @@
+"""What survives when the job or its disk does not."""
+
+import errno
+import io
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+import stepscope
+from stepscope.record import files, worker, writer
+from tests.helpers import log_all, not_measured, points, run_script, script_command, wait_until
+
+FLOOD = """
+    import itertools, sys, time, stepscope
+    recorder = stepscope.start(sys.argv[1])
+    for step in itertools.count():
+        recorder.log({"loss": step})
+        if step % 20 == 0:
+            print(step, time.time(), flush=True)
+            time.sleep(0.01)
+"""
+
+
+def test_kill_9_loses_at_most_the_last_two_seconds(tmp_path):
+    with subprocess.Popen(script_command(FLOOD, tmp_path), stdout=subprocess.PIPE) as job:
+        logged = []
+        while not logged or logged[-1][1] - logged[0][1] < 3.7:
+            logged.append(tuple(map(float, job.stdout.readline().split())))
+        assert stepscope.load(tmp_path).status == "running"
+        killed = time.time()
+        job.kill()
+    stored = points(tmp_path)
+    assert stored == [(step, step) for step in range(len(stored))]
+    assert len(stored) > max(step for step, when in logged if when < killed - 2)
+    assert stepscope.load(tmp_path).status == "lost"
+    assert "without closing" in not_measured(tmp_path)
+
+
+def test_kill_9_loses_nothing_from_before_a_flush_and_the_run_resumes(tmp_path):
+    code = """
+        import os, sys, stepscope
+        recorder = stepscope.start(sys.argv[1])
+        for step in range(1000):
+            recorder.log({"loss": step})
+        recorder.flush()
+        os.kill(os.getpid(), 9)
+    """
+    assert run_script(code, tmp_path).returncode == -signal.SIGKILL
+    log_all(tmp_path, [1000], resume=True)
+    assert points(tmp_path) == [(step, step) for step in range(1001)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "error"),
+    [
+        ("", "finished", None),
+        ("raise ValueError('no')", "failed", "ValueError: no"),
+        ("with recorder: raise KeyError('k')", "failed", "KeyError: 'k'"),
+        ("with recorder: raise KeyboardInterrupt", "failed", "KeyboardInterrupt"),
+        ("with recorder: sys.exit(0)", "finished", None),
+        ("with recorder: sys.exit(3)", "failed", "SystemExit: 3"),
+    ],
+)
+def test_however_a_script_ends_its_run_says_so(tmp_path, ending, status, error):
+    code = (
+        "import sys, stepscope; recorder = stepscope.start(sys.argv[1]); recorder.log({'loss': 1})"
+    )
+    run_script(f"{code}\n{ending}", tmp_path)
+    run = stepscope.load(tmp_path)
+    assert (run.status, run.error, points(tmp_path)) == (status, error, [(0, 1)])
+
+
+def test_a_multiprocessing_child_closes_its_own_run_and_not_its_parents(tmp_path):
+    code = """
+        import multiprocessing, sys, stepscope
+        def child():
+            stepscope.start(sys.argv[1] + "/child").log({"loss": 2})
+            parent.flush()
+            parent.close()
+        parent = stepscope.start(sys.argv[1] + "/parent")
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+        print(stepscope.load(parent.uri).status)
+        parent.log({"loss": 1})
+    """
+    assert run_script(code, tmp_path).stdout == "running\n"
+    assert (points(tmp_path / "parent"), points(tmp_path / "child")) == ([(0, 1)], [(0, 2)])
+
+
+def test_a_signal_handler_may_close_in_the_middle_of_logging(tmp_path):
+    code = """
+        import os, signal, sys, stepscope
+        recorder = stepscope.start(sys.argv[1])
+        signal.signal(signal.SIGALRM, lambda *_: (recorder.close(), os._exit(0)))
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        while True:
+            recorder.log({"loss": 1})
+    """
+    assert run_script(code, tmp_path).stderr == ""
+    assert stepscope.load(tmp_path).status == "finished"
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_a_disk_that_fills_warns_once_and_training_goes_on(tmp_path, recovers):
+    code = f"""
+        import resource, sys, stepscope
+        recorder = stepscope.start(sys.argv[1])
+        soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6001, hard))
+        for step in range(1000):
+            recorder.log({{"loss": step}})
+            if step % 100 == 0:
+                recorder.flush()
+        if {recovers}:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+        recorder.close()
+    """
+    job = run_script(code, tmp_path)
+    assert (job.returncode, len(job.stderr.splitlines())) == (0, 1)
+    assert "file too large" in job.stderr
+    stored = points(tmp_path)
+    assert stored == [(step, step) for step in range(1000 if recovers else len(stored))]
+    assert len(stored) > 100
+    assert ("file too large" in not_measured(tmp_path)) != recovers
+
+
+def test_a_disk_with_no_room_for_a_new_file_still_gets_the_manifest(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with stepscope.start(tmp_path) as recorder:
+        monkeypatch.setattr("pathlib.Path.write_bytes", refuse)
+        monkeypatch.setattr(files._Stream, "write", refuse)
+        recorder.log({"loss": 1})
+    assert stepscope.load(tmp_path).status == "finished"
+    assert "no space left" in not_measured(tmp_path)
+
+
+def test_logging_faster_than_the_disk_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "CAPACITY", 20_000)
+    log_all(tmp_path, range(5000))
+    assert points(tmp_path) == [(step, step) for step in range(5000)]
+
+
+def test_a_disk_that_hangs_stalls_nothing_and_bounds_memory(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(worker, "CAPACITY", 20_000)
+    monkeypatch.setattr(worker, "PATIENCE", 0.05)
+    answers, write = threading.Event(), files._Stream.write
+    with stepscope.start(tmp_path) as recorder, monkeypatch.context() as hung:
+        hung.setattr(files._Stream, "write", lambda stream: answers.wait() and write(stream))
+        hung.setattr(writer, "TIMEOUT", 0.05)
+        for step in range(5000):
+            recorder.log({"loss": step})
+        recorder.flush()
+        hung.undo()
+        answers.set()
+        recorder.flush()
+        recorder.log({"loss": 5000})
+    assert capsys.readouterr().err.count("stopped answering") == 1
+    assert points(tmp_path)[-1] == (5000, 5000)
+    assert len(points(tmp_path)) < 100
+    assert "stopped answering" in not_measured(tmp_path)
+
+
+def test_a_finding_is_printed_and_stored_while_the_job_runs(tmp_path, capsys):
+    with stepscope.start(tmp_path) as recorder:
+        for value in [1.0] * 30 + [50.0]:
+            recorder.log({"loss": value})
+        (finding,) = wait_until(lambda: stepscope.load(tmp_path).findings())
+        recorder.flush()
+        assert (finding.rule, finding.step) == ("loss_spike", 30)
+        assert "warning  loss_spike  step 30" in capsys.readouterr().err
+
+
+def test_a_closed_stderr_is_not_an_error(tmp_path, monkeypatch):
+    closed = io.StringIO()
+    closed.close()
+    monkeypatch.setattr("sys.stderr", closed)
+    log_all(tmp_path, ["bad", 1])
+    assert points(tmp_path) == [(0, 1)]
