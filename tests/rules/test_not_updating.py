@@ -126,7 +126,8 @@ def unused_layer(model):
 
 def another_optimizer_that_is_not_watched(model):
     watched, other = sgd(model.head, model.body), sgd(model.stem)
-    watched.register_step_post_hook(lambda *_: (other.step(), other.zero_grad()) and None)
+    watched.register_step_post_hook(lambda *_: other.step())
+    watched.register_step_post_hook(lambda *_: other.zero_grad())
     return watched
 
 

@@ -24,6 +24,7 @@ class _Curve:
     rises: deque[float] = field(default_factory=lambda: deque(maxlen=_MEMORY))
     """How far each ordinary point lay above the level before it."""
     first_level: float = 0.0
+    largest_rise: float = 0.0
     spike_points: int = 0
     spike_floor: float = math.inf
     """While the loss stays above this, the last spike is still going on."""
@@ -88,6 +89,7 @@ class LossSpike(Rule):
                     yield self._finding(scalar, level, max(curve.rises))
                 return
             curve.rises.append(rise)
+            curve.largest_rise = max(curve.largest_rise, rise)
         curve.recent.append(scalar.value)
 
     def _is_spike(self, curve: _Curve, level: float, rise: float) -> bool:
@@ -98,7 +100,7 @@ class LossSpike(Rule):
         # A loss that often doubles has a long tail yet to show. It must undo all its progress.
         erratic = max(recent) > abs(level)
         return (
-            (not erratic or rise > abs(curve.first_level))
+            (not erratic or rise > max(abs(curve.first_level), self.margin * curve.largest_rise))
             and rise > self.margin ** (1 + erratic) * max(curve.rises)
             and rise > self.deviations * median(map(abs, recent))
         )

@@ -125,7 +125,7 @@ def test_closing_leaves_no_hook_thread_or_reference(tmp_path, steps):
             optimizer.step()
     assert set(threading.enumerate()) == threads
     assert not global_hooks._has_any_global_hook()
-    assert not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    assert optimizer._optimizer_step_pre_hooks == optimizer._optimizer_step_post_hooks == {}
     assert not any(p._post_accumulate_grad_hooks or p._backward_hooks for p in model.parameters())
     assert all(p.untyped_storage().resizable() for p in model.parameters())
     weight = weakref.ref(model[0].weight)
