@@ -69,3 +69,16 @@ def test_only_training_losses_are_judged_and_having_none_is_said(tmp_path, tag, 
     log_all(tmp_path, [1.0] * 30 + [50.0], tag)
     assert any(finding.rule == "loss_spike" for finding in stepscope.check(tmp_path)) == judged
     assert ("No training loss" in not_measured(tmp_path)) != judged
+
+
+@pytest.mark.parametrize("shape", ["smooth", "noisy"])
+def test_a_loss_that_blows_up_over_several_steps_is_found_where_it_left_its_range(shape):
+    values = HEALTHY[shape](np.random.default_rng(0))
+    values[300:312] = 1.2 * values[200:300].max() * 1.6 ** np.arange(12)
+    assert spikes(values) == [300]
+
+
+def test_the_noise_of_a_higher_loss_does_not_hide_a_later_spike():
+    values = (0.2 + 15 * FALL**8) * np.random.default_rng(0).normal(1, 0.1, 1500)
+    values[300] = 2
+    assert spikes(values) == [300]

@@ -246,3 +246,54 @@ def test_a_logged_nan_is_judged_by_its_name_and_reported_once(tmp_path, tag, sev
     (finding,) = stepscope.load(tmp_path).findings()
     assert (finding.severity, finding.step, finding.tag) == (severity, 2, tag)
     assert finding in stepscope.check(tmp_path)
+
+
+def test_a_mask_kept_as_a_frozen_parameter_is_no_alarm(tmp_path):
+    model = Block()
+    model.mask = nn.Parameter(torch.full((3,), -math.inf), requires_grad=False)
+    train(tmp_path, model, 3)
+    assert stepscope.check(tmp_path) == []
+
+
+def test_a_nan_that_was_thrown_away_does_not_excuse_a_later_one(tmp_path):
+    def loss(model, step):
+        if step == 3:
+            arming("1.inner.1", NAN_FORWARD["log"], 0)(model, step)
+        return arming("1.inner.1", NAN_FORWARD["log"], 8)(model, step)
+
+    train(tmp_path, network(), 10, loss=loss)
+    assert birth(tmp_path) == (8, "1.inner.1", "forward")
+
+
+@pytest.mark.parametrize("watch_optimizer", [True, False])
+@pytest.mark.parametrize("bad_steps", [3, 50])
+def test_a_scaler_may_skip_some_steps_but_not_all(tmp_path, bad_steps, watch_optimizer):
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model, optimizer if watch_optimizer else None, scaler=scaler)
+        for step in range(55):
+            model[1].operation = NAN_BACKWARD["sqrt"] if 8 <= step < 8 + bad_steps else None
+            optimizer.zero_grad()
+            scaler.scale(loss := regression_loss(model)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            recorder.log({"loss": loss})
+    assert stepscope.load(tmp_path).stats().query("role == 'gradient'")["norm"].median() < 100
+    if bad_steps == 50:
+        assert birth(tmp_path) == (8, "1", "backward")
+    else:
+        assert problems(tmp_path) == []
+
+
+def test_with_no_optimizer_watched_a_bad_gradient_that_is_applied_is_found(tmp_path):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model)
+        for step in range(10):
+            optimizer.zero_grad()
+            (loss := arming("1", NAN_BACKWARD["sqrt"], 8)(model, step)).backward()
+            recorder.log({"loss": loss})
+            optimizer.step()
+    assert birth(tmp_path) == (8, "1", "backward")

@@ -154,3 +154,43 @@ def test_healthy_training_is_no_alarm(tmp_path, arrange):
 def test_a_hinge_loss_that_has_converged_is_no_alarm(tmp_path):
     train(tmp_path, Network(), 60, loss=lambda m, step: regression_loss(m) * (step < 10))
     assert problems(tmp_path) == []
+
+
+@pytest.mark.parametrize("steps", [8, 50])
+@pytest.mark.parametrize("mistake", ["zeroed", "detached"])
+def test_an_optimizer_that_never_gets_a_gradient(tmp_path, mistake, steps):
+    def loss(model, step):
+        value = regression_loss(model)
+        return value.detach().requires_grad_() if mistake == "detached" else value
+
+    model = Network()
+    optimizer = sgd(model)
+    if mistake == "zeroed":
+        optimizer.register_step_pre_hook(lambda *_: optimizer.zero_grad())
+    train(tmp_path, model, steps, optimizer=optimizer, loss=loss)
+    assert found(tmp_path) == [(None, 0, "no_gradients")]
+
+
+def test_parameters_whose_holder_is_never_called_go_with_the_layer_that_uses_them(tmp_path):
+    model = Network()
+    model.stem.requires_grad_(False)
+    model.body = nn.TransformerEncoderLayer(8, 2, 16)
+    model.body.extras = nn.ParameterList([torch.ones(8)])
+    model.after_body = torch.Tensor.detach
+    train(tmp_path, model, 25)
+    assert [(f.layer, f.evidence["cause"]) for f in stepscope.check(tmp_path)] == [
+        ("body", "cut_off")
+    ]
+
+
+def test_a_norms_scale_in_bfloat16_is_no_alarm(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8), nn.Linear(8, 1)).bfloat16()
+    train(
+        tmp_path,
+        model,
+        30,
+        optimizer=torch.optim.Adam(model.parameters()),
+        loss=lambda *_: regression_loss(lambda x: model(x.bfloat16())),
+    )
+    assert [(f.severity, f.layer) for f in stepscope.check(tmp_path)] == [("info", "1")]

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import median
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from stepscope.rules.tags import is_held_out, is_loss
 _LEVEL_POINTS = 9
 _RECENT, _MEMORY = 100, 500
 _MIN_HISTORY = 15
+_SUSTAINED, _MAX_CLIMB = 3, 10
 _MAX_SPIKE_POINTS = 50
 _MAX_FINDINGS = 5
 
@@ -21,14 +23,42 @@ _MAX_FINDINGS = 5
 @dataclass
 class _Curve:
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=_LEVEL_POINTS))
-    rises: deque[float] = field(default_factory=lambda: deque(maxlen=_MEMORY))
-    """How far each ordinary point lay above the level before it."""
+    level: float = 0.0
+    rises: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MEMORY))
+    """How far each ordinary point lay above the level before it, and that level's size."""
     first_level: float = 0.0
-    largest_rise: float = 0.0
+    largest_factor: float = 1.0
+    """The most times its level that a point has ever been."""
+    signed: bool = False
+    climb: list[Scalar] = field(default_factory=list)
+    """High points in a row. Learnt at once, each would excuse the next."""
     spike_points: int = 0
     spike_floor: float = math.inf
     """While the loss stays above this, the last spike is still going on."""
     findings: int = 0
+
+    def learn(self, value: float) -> None:
+        self.signed |= value < 0
+        if self.recent:
+            if len(self.rises) < _LEVEL_POINTS and not self.findings:
+                self.first_level = self.level
+            self.rises.append((value - self.level, abs(self.level)))
+            if value > self.largest_factor * self.level:
+                self.largest_factor = value / self.level if self.level > 0 else math.inf
+        self.recent.append(value)
+        self.level = sorted(self.recent)[len(self.recent) // 2]
+
+    def end_climb(self) -> None:
+        while self.climb:
+            self.learn(self.climb.pop(0).value)
+
+    def recent_rises(self) -> list[float]:
+        return [rise for rise, _ in islice(reversed(self.rises), _RECENT)]
+
+    def largest_rise(self, *, shrinking: bool) -> float:
+        """Unless it has a long tail, a loss's noise shrinks with it, and so do old rises."""
+        size = abs(self.level) if shrinking else math.inf
+        return max(rise * size / then if then > size else rise for rise, then in self.rises)
 
 
 @dataclass
@@ -77,41 +107,43 @@ class LossSpike(Rule):
         return True
 
     def _judge(self, curve: _Curve, scalar: Scalar) -> Iterator[Finding]:
-        if curve.recent:
-            level = median(curve.recent)
-            rise = scalar.value - level
-            if len(curve.rises) < _LEVEL_POINTS and not curve.findings:
-                curve.first_level = level
-            elif self._is_spike(curve, level, rise):
-                curve.spike_points, curve.spike_floor = 1, level + max(0, *curve.rises)
+        rise = scalar.value - curve.level
+        if (
+            rise > self.share * max(abs(curve.level), abs(curve.first_level) / 10)
+            and len(curve.rises) >= _MIN_HISTORY
+            and len(curve.climb) < _MAX_CLIMB
+            and rise > max(recent := curve.recent_rises())
+        ):
+            curve.climb.append(scalar)
+            if self._is_spike(curve, rise, recent):
+                curve.spike_points, curve.spike_floor = 1, curve.level + max(0, *recent)
                 curve.findings += 1
                 if curve.findings <= _MAX_FINDINGS:
-                    yield self._finding(scalar, level, max(curve.rises))
-                return
-            curve.rises.append(rise)
-            curve.largest_rise = max(curve.largest_rise, rise)
-        curve.recent.append(scalar.value)
+                    yield self._finding(curve.climb[0], scalar.value, curve.level, max(recent))
+                curve.climb.clear()
+        else:
+            curve.end_climb()
+            curve.learn(scalar.value)
 
-    def _is_spike(self, curve: _Curve, level: float, rise: float) -> bool:
-        size = max(abs(level), abs(curve.first_level) / 10)
-        if len(curve.rises) < _MIN_HISTORY or rise <= self.share * size:
+    def _is_spike(self, curve: _Curve, rise: float, recent: list[float]) -> bool:
+        erratic = max(recent) > abs(curve.level)
+        largest = max(*recent, curve.largest_rise(shrinking=not erratic))
+        if rise <= max(self.margin * largest, self.deviations * median(map(abs, recent))):
             return False
-        recent = list(curve.rises)[-_RECENT:]
-        # A loss that often doubles has a long tail yet to show. It must undo all its progress.
-        erratic = max(recent) > abs(level)
-        return (
-            (not erratic or rise > max(abs(curve.first_level), self.margin * curve.largest_rise))
-            and rise > self.margin ** (1 + erratic) * max(curve.rises)
-            and rise > self.deviations * median(map(abs, recent))
-        )
+        # A loss that often doubles has a long tail yet to show, but not at several points in a row.
+        if not erratic or len(curve.climb) >= _SUSTAINED:
+            return True
+        if curve.signed:
+            return rise > self.margin**2 * largest
+        return rise > self.margin * max(curve.largest_factor, self.margin) * max(recent)
 
-    def _finding(self, scalar: Scalar, level: float, largest_rise: float) -> Finding:
+    def _finding(self, first: Scalar, value: float, level: float, largest_rise: float) -> Finding:
         return Finding(
             rule=self.name,
-            step=scalar.step,
-            tag=scalar.tag,
-            message=f"{scalar.tag} jumped to {scalar.value:.4g} from a level of {level:.4g}.",
+            step=first.step,
+            tag=first.tag,
+            message=f"{first.tag} jumped to {value:.4g} from a level of {level:.4g}.",
             advice="Check the learning rate and the batch at this step. If the loss does not "
             "come back, resume from an earlier checkpoint, with gradient clipping.",
-            evidence={"value": scalar.value, "level": level, "largest_earlier_rise": largest_rise},
+            evidence={"value": value, "level": level, "largest_earlier_rise": largest_rise},
         )

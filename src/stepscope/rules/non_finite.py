@@ -12,6 +12,7 @@ from stepscope.rules.base import Rule
 from stepscope.rules.tags import is_held_out, is_loss
 
 _WORDS = {"nan": "NaN", "inf": "infinite", "-inf": "minus infinity"}
+_MAX_HELD_BACK = 40  # a loss scaler halves its scale each time, so by now that is not the cause
 
 
 @dataclass
@@ -32,6 +33,7 @@ class NonFiniteRule(Rule):
         self._waiting: dict[str, Scalar] = {}  # bad values that this step's update may explain
         self._broken_step: int | None = None  # the latest step of the current failure
         self._reported: set[object] = set()
+        self._held_back: dict[tuple[Parameter, ...], tuple[int, int]] = {}  # since when, how many
 
     def observe(self, record: Record) -> Iterator[Finding]:
         if isinstance(record, NonFinite):
@@ -56,17 +58,45 @@ class NonFiniteRule(Rule):
         sightings, self._sightings = self._sightings, []
         if self._broken_step is None or self._broken_step < update.step - 1:
             # The step before has had its chance to log a bad loss, so what it saw did no harm.
+            # A mask is there for good, but a NaN may have been one batch that the job threw away.
+            self._harmless = {site for site in self._harmless if "nan" not in site[2:]}
             self._harmless.update(_site(s) for s in self._last_sightings if s.phase != "backward")
         self._last_sightings, self._updated_step = sightings, update.step
-        if not all(
-            map(math.isfinite, update.gradient_norms.tolist() + update.weight_norms.tolist())
+        if finding := self._judge(update, sightings):
+            yield from self._begin(update.step, finding)
+        if self._waiting:
+            yield from self._settle(sightings)
+
+    def _judge(self, update: Update, sightings: list[NonFinite]) -> Finding | None:
+        gradients = _non_finite(update, update.gradient_norms)
+        weights = _non_finite(update, update.weight_norms)
+        # With no optimizer watched, only the weights tell whether a loss scaler stepped in.
+        if update.outcome == "skipped" or (
+            update.outcome == "unknown" and gradients and not weights
         ):
-            yield from self._begin(update.step, self._explain(update, sightings))
-        elif update.outcome == "unfinished":  # the job may have stopped at a loss it never logged
+            return self._hold_back(update, sightings)
+        if self._held_back:
+            self._held_back.pop(update.parameters, None)
+        if gradients or weights:
+            return self._explain(update, sightings, gradients, weights)
+        if update.outcome == "unfinished":  # the job may have stopped at a loss it never logged
             birth = self._birth(sightings)
             if birth and birth.phase != "backward" and birth.kind != "-inf":
-                yield from self._begin(update.step, self._born_at(birth))
-        yield from self._settle(sightings)
+                return self._born_at(birth)
+        return None
+
+    def _hold_back(self, update: Update, sightings: list[NonFinite]) -> Finding | None:
+        """Steps that leave the weights alone do no harm, unless there is no end to them."""
+        first, count = self._held_back.get(update.parameters, (update.step, 0))
+        self._held_back[update.parameters] = first, count + 1
+        if count + 1 < _MAX_HELD_BACK:
+            return None
+        birth = self._birth(sightings) or NonFinite(
+            first, update.wall_time, "backward", None, "nan"
+        )
+        finding = self._born_at(birth, skipped_steps=count + 1)
+        message = f"{finding.message} That has held back {count + 1} steps in a row."
+        return replace(finding, step=first, message=message)
 
     def _begin(self, step: int, finding: Finding) -> Iterator[Finding]:
         """Report the first step of a failure, and the same birthplace only once."""
@@ -92,9 +122,13 @@ class NonFiniteRule(Rule):
         suspects = (s for s in sightings if not s.mask_like and _site(s) not in self._harmless)
         return next(suspects, None)
 
-    def _explain(self, update: Update, sightings: list[NonFinite]) -> Finding:
-        gradients = _non_finite(update, update.gradient_norms)
-        weights = _non_finite(update, update.weight_norms)
+    def _explain(
+        self,
+        update: Update,
+        sightings: list[NonFinite],
+        gradients: list[Parameter],
+        weights: list[Parameter],
+    ) -> Finding:
         evidence = {"non_finite_gradients": len(gradients), "non_finite_weights": len(weights)}
         if birth := self._birth(sightings):
             return self._born_at(birth, **evidence)
@@ -128,6 +162,8 @@ class NonFiniteRule(Rule):
         if birth.phase == "input":
             message = f"The input of {layer or 'the model'} already held a value that is {value}."
             advice = "Check this step's batch and its preprocessing."
+            if layer:  # it was called directly, so the code before it was not seen
+                advice = f"Check the code that calls {layer}, and this step's batch."
             layer = None
         elif birth.phase == "forward":
             message = (
@@ -185,4 +221,8 @@ def _is_training_loss(tag: str) -> bool:
 
 
 def _non_finite(update: Update, norms: np.ndarray[Any, Any]) -> list[Parameter]:
-    return [update.parameters[index] for index in np.flatnonzero(~np.isfinite(norms))]
+    """A frozen parameter is left out: it may be a mask, and if it does harm, that will show."""
+    if math.isfinite(sum(norms.tolist())):
+        return []
+    bad = ~np.isfinite(norms) & (update.flags & Flag.TRAINABLE != 0)
+    return [update.parameters[index] for index in np.flatnonzero(bad)]

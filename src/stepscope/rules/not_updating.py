@@ -85,6 +85,7 @@ class NotUpdating(Rule):
         self._groups: dict[tuple[Parameter, ...], _Group] = {}
         self._moving: set[str] = set()  # changed at the last exact measurement
         self._updates = 0
+        self._first_update: Update | None = None  # until any gradient has been seen
 
     def observe(self, record: Record) -> Iterator[Finding]:
         if isinstance(record, TensorStats) and record.update_ratio is not None:
@@ -99,6 +100,8 @@ class NotUpdating(Rule):
                 advice="Call watch(model, optimizer) before training.",
             )
         # A run shorter than the patience is judged on what never moved at all.
+        if self._first_update and _SHORTEST_RUN <= self._updates < self.patience:
+            yield self._no_gradients(self._first_update)
         for group in self._groups.values():
             yield from self._report(
                 group,
@@ -121,8 +124,18 @@ class NotUpdating(Rule):
                 yield self._never_stepped(update)
         elif update.outcome != "skipped":
             self._updates += 1
+            if self._updates == 1 or self._first_update:
+                yield from self._await_gradients(update)
             if due := self._advance(group, update):
                 yield from self._report(group, due)
+
+    def _await_gradients(self, update: Update) -> Iterator[Finding]:
+        """No gradient at all can mean convergence, but from the start it means a broken loop."""
+        blank = update.outcome == "applied" and not update.gradient_norms.any()
+        self._first_update = (self._first_update or update) if blank else None
+        if self._first_update and self._updates >= self.patience:
+            yield self._no_gradients(self._first_update)
+            self._first_update = None
 
     def _advance(self, group: _Group, update: Update) -> list[int]:
         """Bring each history up to date, and return those that have run out of patience."""
@@ -191,10 +204,13 @@ class NotUpdating(Rule):
         tag = parameters[0].tag if layer in healthy else None
         more = f" The same holds for {layers - 1} more." if layers > 1 and not leading else ""
         subject = tag or layer or "the model"
+        # While other layers learn, a rate of zero is a way to freeze one, and a lone tensor that
+        # stands still is most often a norm's scale in bfloat16.
+        alone = len({parameter.layer for parameter in parameters}) == len(parameters)
+        mild = cause is _Cause.ZERO_RATE or (cause is _Cause.UNMOVED and alone)
         return Finding(
             rule=self.name,
-            # One group at a rate of zero is a way to freeze it. All of them is a broken schedule.
-            severity="info" if cause is _Cause.ZERO_RATE and healthy else cause.severity,
+            severity="info" if mild and healthy else cause.severity,
             step=history.since,
             layer=layer or None,
             tag=tag,
@@ -202,6 +218,18 @@ class NotUpdating(Rule):
             advice=None if leading else cause.advice,
             evidence={"cause": cause.name.lower(), "parameters": [p.tag for p in parameters[:10]]},
             caused_by=leading,
+        )
+
+    def _no_gradients(self, first: Update) -> Finding:
+        return Finding(
+            rule=self.name,
+            step=first.step,
+            message=f"In its first {self._updates} steps the optimizer was given no gradient.",
+            advice="Check that zero_grad() does not come between backward() and step(), and that "
+            "the loss depends on the model's output."
+            if first.backward_passes
+            else "Call backward() before step(), on a loss that is not detached from the model.",
+            evidence={"cause": "no_gradients", "backward_passes": first.backward_passes},
         )
 
     def _never_stepped(self, update: Update) -> Finding:

@@ -118,12 +118,14 @@ def test_a_watched_model_can_be_saved_copied_and_traced(tmp_path, steps):
 def test_closing_leaves_no_hook_thread_or_reference(tmp_path, steps):
     model, threads = mlp(), set(threading.enumerate())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    filters = list(warnings.filters)
     with stepscope.start(tmp_path) as recorder:
         recorder.watch(model, optimizer)
         for _ in range(steps):
             regression_loss(model).backward()
             optimizer.step()
     assert set(threading.enumerate()) == threads
+    assert warnings.filters == filters
     assert not global_hooks._has_any_global_hook()
     assert optimizer._optimizer_step_pre_hooks == optimizer._optimizer_step_post_hooks == {}
     assert not any(p._post_accumulate_grad_hooks or p._backward_hooks for p in model.parameters())
@@ -200,7 +202,7 @@ def test_an_exception_in_forward_passes_through_and_capture_goes_on(tmp_path, er
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+@pytest.mark.filterwarnings("error:Using `torch.compile")
 def test_a_compiled_model_keeps_its_graph_its_steps_and_its_norms(tmp_path):
     model = mlp()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -217,3 +219,18 @@ def test_bad_arguments_fail_at_watch(tmp_path, args):
         with pytest.raises(TypeError, match="Cannot watch a"):
             recorder.watch(*args)
         assert not global_hooks._has_any_global_hook()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_part_that_is_compiled_is_said_to_be_unseen(tmp_path):
+    train(tmp_path, nn.Sequential(nn.Linear(8, 8), torch.jit.script(mlp())), 2)
+    assert "1 runs as compiled code" in not_measured(tmp_path)
+
+
+def test_a_vectorised_jacobian_costs_no_part_of_capture(tmp_path):
+    def loss(model, step):
+        torch.autograd.functional.jacobian(model, torch.randn(2, 8), vectorize=True)
+        return regression_loss(model)
+
+    train(tmp_path, mlp(), 3, loss=loss)
+    assert stepscope.check(tmp_path) == []

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import stepscope
-from tests.helpers import mlp, points, problems, regression_loss
+from tests.helpers import mlp, not_measured, points, problems, regression_loss
 
 
 def gradient_norms(path, tag="0.weight"):
@@ -137,4 +137,66 @@ def test_a_step_that_the_scaler_skips_counts_and_is_no_alarm(tmp_path, fused):
     assert set(stats.query("skipped")["step"]) == {2, 5}
     assert gradient_norms(tmp_path) == pytest.approx(expected)
     assert stats.query("role == 'gradient'")["max"].max() < 10
+    assert problems(tmp_path) == []
+
+
+def run_steps(recorder, model, optimizer, steps, update=None):
+    """Train, and return the gradient norms of the first layer."""
+    norms = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss := regression_loss(model)).backward()
+        norms.append(model[0].weight.grad.norm().item())
+        (update or optimizer.step)()
+        recorder.log({"loss": loss})
+    return norms
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_optimizer_step_counts(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model, optimizer)
+        update = torch.compile(optimizer.step, backend="aot_eager")
+        expected = run_steps(recorder, model, optimizer, 4, update)
+    assert gradient_norms(tmp_path) == pytest.approx(dict(enumerate(expected)))
+    assert stepscope.check(tmp_path) == []
+
+
+@pytest.mark.parametrize("new_model", [False, True])
+def test_an_optimizer_watched_later_takes_over_the_count(tmp_path, new_model):
+    model, expected = mlp(), []
+    with stepscope.start(tmp_path) as recorder:
+        for _ in range(3):
+            model = mlp() if new_model else model
+            optimizer = torch.optim.Adam(model.parameters())
+            recorder.watch(model, optimizer)
+            expected += run_steps(recorder, model, optimizer, 25)
+    assert [step for step, _ in points(tmp_path)] == list(range(75))
+    norms = stepscope.load(tmp_path).stats().query("role == 'gradient'")
+    assert list(norms[norms["tag"].str.endswith("0.weight")]["norm"]) == pytest.approx(expected)
+    assert stepscope.check(tmp_path) == []
+
+
+def test_the_first_optimizer_takes_the_count_back_when_it_steps_again(tmp_path):
+    model, probe = mlp(), mlp()
+    optimizers = [torch.optim.Adam(each.parameters()) for each in (model, probe)]
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model, optimizers[0])
+        run_steps(recorder, model, optimizers[0], 3)
+        recorder.watch(probe, optimizers[1])
+        run_steps(recorder, model, optimizers[0], 3)
+    assert [step for step, _ in points(tmp_path)] == list(range(6))
+
+
+def test_steps_go_on_when_an_optimizer_that_is_not_watched_takes_over(tmp_path):
+    model = mlp()
+    with stepscope.start(tmp_path) as recorder:
+        recorder.watch(model, optimizer := torch.optim.Adam(model.parameters()))
+        run_steps(recorder, model, optimizer, 3)
+        run_steps(recorder, model, torch.optim.Adam(model.parameters()), 25)
+    assert [step for step, _ in points(tmp_path)] == list(range(28))
+    assert "not by the watched optimizer" in not_measured(tmp_path)
     assert problems(tmp_path) == []

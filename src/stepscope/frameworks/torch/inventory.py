@@ -6,7 +6,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from stepscope.frameworks.torch.kinds import Layer
+from stepscope.frameworks.torch.kinds import Layer, is_compiled, is_never_called
 from stepscope.frameworks.torch.tensors import is_plain
 from stepscope.records import Flag, Parameter
 
@@ -19,6 +19,8 @@ class Group:
     tensors: list[torch.Tensor] = field(default_factory=list)
     param_groups: list[int | None] = field(default_factory=list)
     """Where in the optimizer's ``param_groups`` each one is, if it is."""
+    users: list[str] = field(default_factory=list)
+    """The layer whose call uses each one."""
 
     def flags(self, optimizer: Optimizer | None, called: set[str] | None) -> list[int]:
         """All but ``HAS_GRADIENT``. With ``called`` unknown, no layer is taken for called."""
@@ -29,8 +31,8 @@ class Group:
         return [
             (Flag.TRAINABLE if tensor.requires_grad else 0)
             | (0 if index is None else held[index])
-            | (Flag.CALLED if called and name.layer in called else 0)
-            for name, tensor, index in zip(self.names, self.tensors, self.param_groups, strict=True)
+            | (Flag.CALLED if called and user in called else 0)
+            for user, tensor, index in zip(self.users, self.tensors, self.param_groups, strict=True)
         ]
 
 
@@ -40,6 +42,8 @@ class Inventory:
         self.layers: dict[int, Layer] = {}
         self.unreadable: list[str] = []
         """Parameters that are sharded or otherwise do not hold their own values."""
+        self.compiled: list[str] = []
+        """Layers inside which no hook is called."""
         self._models: dict[torch.nn.Module, tuple[str, Optimizer | None]] = {}
         self._groups: dict[Optimizer | None, Group] = {}
         self._shape: list[int] = []
@@ -47,9 +51,20 @@ class Inventory:
     def add(self, model: torch.nn.Module, optimizer: Optimizer | None) -> None:
         if optimizer and optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
-        prefix, earlier = self._models.get(model) or (self._prefix(model), None)
-        self._models[model] = (prefix, earlier or optimizer)
+        prefix, own = self._models.get(model) or (self._prefix(model), None)
+        first = next((each for each in self.optimizers if each in (own, optimizer)), None)
+        self._models[model] = (prefix, first)
         self.refresh()
+
+    def prefer(self, optimizer: Optimizer) -> None:
+        """Let this optimizer answer for the parameters that others hold too."""
+        self.optimizers = [optimizer, *(each for each in self.optimizers if each is not optimizer)]
+        self.refresh()
+
+    def versions(self, optimizer: Optimizer | None) -> list[int]:
+        """How often each of the optimizer's trainable parameters has been written to."""
+        group = self._groups.get(optimizer) if optimizer else None
+        return [each._version for each in group.tensors if each.requires_grad] if group else []
 
     def group(self, optimizer: Optimizer | None) -> Group:
         if self._shape != self._optimizer_shape():
@@ -65,7 +80,7 @@ class Inventory:
             for tensor in param_group["params"]
         }
         self._shape, self._groups = self._optimizer_shape(), {}
-        self.unreadable = []
+        self.unreadable, self.compiled = [], []
         self.layers.clear()
         names: dict[Optimizer | None, list[Parameter]] = {}
         seen = set()
@@ -73,6 +88,9 @@ class Inventory:
             fallback = own_optimizer or next(iter(self.optimizers), None)
             for layer, module in model.named_modules(prefix=prefix):
                 layer = self.layers.setdefault(id(module), Layer(layer, module)).name
+                user = layer.rpartition(".")[0] if is_never_called(module) else layer
+                if is_compiled(module):
+                    self.compiled.append(layer)
                 for tag, tensor in module.named_parameters(prefix=layer, recurse=False):
                     if id(tensor) in seen or is_lazy(tensor):
                         continue
@@ -85,6 +103,7 @@ class Inventory:
                     names.setdefault(optimizer, []).append(Parameter(tag, layer))
                     group.tensors.append(tensor)
                     group.param_groups.append(index)
+                    group.users.append(user)
         for optimizer, group in self._groups.items():
             group.names = tuple(names[optimizer])
 

@@ -1,6 +1,7 @@
 """What is known about a layer from its class, which decides how closely it must be followed."""
 
-from torch import nn
+from torch import jit, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 # Their slope is bounded, so finite values stay finite through them in both directions.
 _BOUNDED = frozenset({
@@ -27,6 +28,17 @@ class Layer:
         self.leaf = kind in _LEAVES
         self.explore = not (self.leaf or kind is nn.Sequential)
         """Whether its own code is unknown, so that its part of the graph must be looked through."""
+
+
+def is_never_called(module: nn.Module) -> bool:
+    """Whether it only holds parameters for its parent, as an attention's ``out_proj`` does."""
+    return isinstance(module, nn.ParameterList | nn.ParameterDict | NonDynamicallyQuantizableLinear)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it has layers that run with no call to any hook."""
+    wrapped = isinstance(module, jit.ScriptModule) or "_orig_mod" in module._modules
+    return bool(module._modules) and (wrapped or module._compiled_call_impl is not None)
 
 
 def is_altered(module: nn.Module) -> bool:

@@ -6,7 +6,9 @@ and deep copies, and switch off the fast path of ``nn.TransformerEncoderLayer``.
 
 import os
 import threading
-from typing import Any, Protocol
+import warnings
+from contextlib import suppress
+from typing import Any, Protocol, cast
 
 import torch
 from torch._C import _are_functorch_transforms_active
@@ -17,6 +19,8 @@ from torch.utils.hooks import RemovableHandle
 from stepscope.frameworks.torch.guard import is_eager
 from stepscope.frameworks.torch.kinds import Layer, is_altered
 from stepscope.frameworks.torch.passes import Listener, Pass
+
+_COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
 class PassListener(Listener, Protocol):
@@ -40,6 +44,9 @@ class LayerHooks:
         self._guard = listener.layers_guard
         self._current = _Current()
         self._pid = os.getpid()
+        # A compiled module warns that global hooks see its wrapper too. These expect to.
+        warnings.filterwarnings("ignore", _COMPILE_WARNING, UserWarning)
+        self._filter = warnings.filters[0]
         self._handles = [
             global_hooks.register_module_forward_pre_hook(self._before),
             global_hooks.register_module_forward_hook(
@@ -53,6 +60,8 @@ class LayerHooks:
             handle.remove()
             global_hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch forgets to
         self._layers = {}
+        with suppress(ValueError):  # the job may have reset its filters
+            cast("list[object]", warnings.filters).remove(self._filter)
 
     def abandon_call(self) -> None:
         """Forget a call that was left without its hook, as by ``KeyboardInterrupt``."""

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from stepscope.frameworks.torch.tensors import floats_in
 from stepscope.frameworks.torch.transfer import fetch_all
@@ -40,7 +41,12 @@ def extremes_unless_ordinary(tensor: Tensor) -> Tensor | None:
 
 def born_between(received: object, sent: object) -> list[Tensor]:
     """The extremes of what a node sent, if it may be non-finite though what it received was not."""
-    found = [e for each in floats_in(sent) if (e := extremes_unless_ordinary(each)) is not None]
+    found = []
+    for gradient in floats_in(sent):
+        if is_legacy_batchedtensor(gradient):  # a vectorised Jacobian, which cannot be read
+            return []
+        if (extremes := extremes_unless_ordinary(gradient)) is not None:
+            found.append(extremes)
     for gradient in floats_in(received) if found else ():
         if (given := extremes_unless_ordinary(gradient)) is not None:
             clean = given.isfinite().all()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
@@ -19,6 +20,9 @@ class SkipDetector:
 
     def backward_began(self) -> None:
         self._notes = getattr(self._scaler, "_per_optimizer_states", {})  # absent when disabled
+
+    def scale(self) -> Tensor | None:
+        return getattr(self._scaler, "_scale", None)
 
     def stepped(self) -> None:
         self._notes = {}

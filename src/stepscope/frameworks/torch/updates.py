@@ -47,12 +47,19 @@ class Measurement:
 
     def before_update(self, optimizer: object) -> None:
         # A GradScaler leaves these on a fused optimizer, which unscales and skips by itself.
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            self._scale = read_number(torch.as_tensor(scale))
+        self.scaled_by(getattr(optimizer, "grad_scale", None))
         if (overflowed := getattr(optimizer, "found_inf", None)) is not None:
             self._overflowed = read_number(torch.as_tensor(overflowed))
         if self._detail:
             self._before = self._detail.run(lambda: [each.clone() for each in self._samples()])
+
+    def scaled_by(self, scale: Tensor | None) -> None:
+        if scale is not None:
+            self._scale = read_number(torch.as_tensor(scale))
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._with_gradient)
 
     def take_gradients(self) -> None:
         gradients = [tensor.grad for tensor in self.group.tensors]

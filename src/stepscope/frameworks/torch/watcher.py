@@ -1,5 +1,6 @@
 """Follows a PyTorch training loop, and submits each step's records."""
 
+import operator
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from stepscope.records import Outcome, Record
 class _Work:
     """What the passes since the last optimizer step have shown."""
 
-    __slots__ = ("backward_id", "backward_passes", "logs_before", "outputs", "probes")
+    __slots__ = ("backward_id", "backward_passes", "logs_before", "outputs", "probes", "versions")
 
     def __init__(self, logs_before: int) -> None:
         self.logs_before = logs_before
@@ -33,6 +34,7 @@ class _Work:
         self.outputs: dict[str, Output] = {}
         self.backward_passes = 0
         self.backward_id: int | None = None
+        self.versions: list[int] = []
 
     def records(
         self, step: int, wall_time: float, outcome: Outcome, measurement: Measurement | None
@@ -57,6 +59,8 @@ class TorchWatcher:
         self._optimizer_hooks: list[RemovableHandle] = []
         self._parameter_hooks: list[RemovableHandle] = []
         self._counting_optimizer: Optimizer | None = None
+        self._resting: list[Optimizer] = []  # those that counted until another was watched
+        self._counting_since = 0
         self._skips: SkipDetector | None = None
         self._work: _Work | None = None
         self._called: dict[Optimizer | None, set[str]] = {None: set()}
@@ -73,19 +77,28 @@ class TorchWatcher:
         while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = inner
         if optimizer and optimizer not in self._inventory.optimizers:
-            self._optimizer_hooks += [
-                optimizer.register_step_pre_hook(self._before_step),
-                optimizer.register_step_post_hook(self._after_step),
-            ]
-            self._called[optimizer] = set()
-            self._called.pop(None, None)
-            self._counting_optimizer = self._counting_optimizer or optimizer
-            self._clock.follows_optimizer = True
+            self._follow(optimizer)
         if scaler:
             self._skips = SkipDetector(scaler)
         self._inventory.add(model, optimizer)
         self._layer_hooks = self._layer_hooks or LayerHooks(self, self._inventory.layers)
         self._hook_parameters(True)
+
+    def _follow(self, optimizer: Optimizer) -> None:
+        # A compiled optimizer breaks its graph on both sides of the update, so this is harmless.
+        self._optimizer_hooks += [
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
+            optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
+        ]
+        self._called[optimizer] = set()
+        self._called.pop(None, None)
+        self._clock.follows_optimizer = True
+        # One that comes once training has begun is likely a successor: a new stage, or a new fold.
+        if self._steps_done:
+            self._inventory.prefer(optimizer)
+        if self._counting_optimizer is None or self._steps_done > self._counting_since:
+            self._resting += filter(None, [self._counting_optimizer])
+            self._counting_optimizer, self._counting_since = optimizer, self._steps_done
 
     def close(self) -> None:
         self._steps_guard.run(self._finish)
@@ -96,7 +109,7 @@ class TorchWatcher:
         for handle in self._optimizer_hooks + self._parameter_hooks:
             handle.remove()
         self._inventory, self._work, self._measuring, self._called = Inventory(), None, {}, {}
-        self._counting_optimizer = self._skips = None
+        self._counting_optimizer, self._skips, self._resting = None, None, []
 
     # Passes through the model.
 
@@ -139,6 +152,7 @@ class TorchWatcher:
         work = self._begin_work()
         work.backward_id = backward_id
         work.backward_passes += 1
+        work.versions = self._inventory.versions(self._counting_optimizer)
         if self._skips:
             self._skips.backward_began()
         if self._counting_optimizer is None:
@@ -168,33 +182,50 @@ class TorchWatcher:
     def _begin_work(self) -> _Work:
         """Training work was seen. First end the step before it, if no optimizer hook has."""
         optimizer = self._counting_optimizer
-        if self._work and self._work.backward_passes:
-            if optimizer is None and self._clock.logs > self._work.logs_before:
-                self._end_update(None, "unknown")
-            elif optimizer and self._skips and self._skips.was_skipped(optimizer):
-                self._end_update(optimizer, "skipped")
+        if self._work and self._work.backward_passes and (outcome := self._unannounced(self._work)):
+            self._end_update(optimizer, outcome)
         if optimizer:
             self._clock.begin_step()
         if self._work is None:
             self._work = _Work(self._clock.logs)
         return self._work
 
+    def _unannounced(self, work: _Work) -> Outcome | None:
+        """How the step of this work ended, if it did so with no hook to say it."""
+        optimizer, logged = self._counting_optimizer, self._clock.logs > work.logs_before
+        if optimizer is None:
+            return "unknown" if logged else None
+        if self._skips and self._skips.was_skipped(optimizer):
+            return "skipped"
+        if logged and optimizer not in self._measuring:
+            # A layer may write to a weight of its own, as an embedding with max_norm does.
+            written = sum(map(operator.ne, work.versions, self._inventory.versions(optimizer)))
+            if written > len(work.versions) / 2:
+                self._writer.gaps.report(
+                    "some gradients", "the weights were updated, but not by the watched optimizer"
+                )
+                return "unknown"
+        return None
+
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_dynamo_compiling():
-            self._steps_guard.run(self._begin_update, optimizer, _has_closure(args, kwargs))
+        self._steps_guard.run(self._begin_update, optimizer, _has_closure(args, kwargs))
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        # A subclass that calls super().step() fires each hook twice.
-        if not is_dynamo_compiling() and optimizer in self._measuring:
+        if optimizer in self._measuring:  # a subclass that calls super().step() fires it twice
             if _has_closure(args, kwargs) and (measurement := self._measuring[optimizer]):
                 self._norms_guard.run(measurement.take_gradients)
             self._steps_guard.run(self._end_update, optimizer, "applied")
 
     def _begin_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if optimizer in self._resting:
+            del self._resting[self._resting.index(optimizer) :]
+            self._counting_optimizer = optimizer
+            self._inventory.prefer(optimizer)
         if optimizer is self._counting_optimizer:
             if self._skips:
                 self._skips.stepped()
-            self._begin_work()
+            self._clock.begin_step()
+            self._work = self._work or _Work(self._clock.logs)
         self._measuring[optimizer] = self._norms_guard.run(
             self._measure, optimizer, not has_closure
         )
@@ -207,6 +238,8 @@ class TorchWatcher:
             self._inventory.group(optimizer), self.statistics_guard if due else None
         )
         measurement.before_update(optimizer)
+        if optimizer is None and self._skips:
+            measurement.scaled_by(self._skips.scale())
         if with_gradients:
             measurement.take_gradients()
         return measurement
@@ -221,6 +254,10 @@ class TorchWatcher:
         if unreadable := self._inventory.unreadable:
             self._writer.gaps.report(
                 "some parameters", f"{unreadable[0]} is sharded, or of a tensor subclass"
+            )
+        if compiled := self._inventory.compiled:
+            self._writer.gaps.report(
+                "layers' outputs", f"{compiled[0] or 'the model'} runs as compiled code"
             )
 
     def _end_update(self, optimizer: Optimizer | None, outcome: Outcome) -> None:
@@ -240,6 +277,10 @@ class TorchWatcher:
         self._writer.submit(partial(work.records, step, wall_time, outcome, measurement), size)
         if optimizer is self._counting_optimizer:
             self._next_step(saw_layers=bool(called), saw_backward=bool(work.backward_passes))
+            if not called and self.layers_guard.on and measurement and measurement.has_gradients:
+                self._writer.gaps.report(
+                    "layers' outputs", "no layer was seen to run, as happens in compiled code"
+                )
 
     def _next_step(self, *, saw_layers: bool, saw_backward: bool) -> None:
         self._clock.end_step()
@@ -251,22 +292,14 @@ class TorchWatcher:
         need_parameter_hooks = not (saw_layers and saw_backward and self.layers_guard.on)
         if need_parameter_hooks != bool(self._parameter_hooks):
             self._hook_parameters(need_parameter_hooks)
-        if saw_backward and not saw_layers and self.layers_guard.on:
-            self._writer.gaps.report(
-                "layers' outputs", "no layer was seen to run, as happens in compiled code"
-            )
 
     def _finish(self) -> None:
         """The step in which a job stops is often the one that explains why."""
         work, optimizer = self._work, self._counting_optimizer
         if work is None or not (work.backward_passes or work.probes):
             return
-        if optimizer is None:
-            self._end_update(None, "unknown")
-        elif self._skips and self._skips.was_skipped(optimizer):
-            self._end_update(optimizer, "skipped")
-        else:
-            self._end_update(optimizer, "unfinished")
+        outcome = self._unannounced(work) or ("unfinished" if optimizer else "unknown")
+        self._end_update(optimizer, outcome)
 
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
