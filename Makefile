@@ -43,5 +43,5 @@ $(VENV)/.dev: $(VENV)/.base
 	touch $@
 
 $(VENV)/.all: $(VENV)/.dev
-	$(INSTALL) --editable ".[browser]"
+	$(INSTALL) --editable ".[test-all]"
 	touch $@

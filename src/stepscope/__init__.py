@@ -18,16 +18,20 @@ __all__ = [
     "Rule",
     "Run",
     "StepscopeError",
+    "SummaryWriter",
     "check",
     "load",
     "read_scalars",
     "start",
+    "sync",
 ]
 
 if TYPE_CHECKING:
     from stepscope.api.checking import check
     from stepscope.api.reading import load, read_scalars
     from stepscope.api.recording import start
+    from stepscope.api.summary_writer import SummaryWriter
+    from stepscope.api.syncing import sync
     from stepscope.errors import StepscopeError
     from stepscope.read.run import Run
     from stepscope.record.recorder import Recorder
@@ -41,14 +45,16 @@ else:
         "Rule": "rules",
         "Run": "read.run",
         "StepscopeError": "errors",
+        "SummaryWriter": "api.summary_writer",
         "check": "api.checking",
         "load": "api.reading",
         "read_scalars": "api.reading",
         "start": "api.recording",
+        "sync": "api.syncing",
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("records", "rules"):
+        if name in ("media", "records", "rules"):
             return import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -56,4 +62,4 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__", "records", "rules"]
+        return [*__all__, "__version__", "media", "records", "rules"]

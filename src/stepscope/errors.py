@@ -13,6 +13,10 @@ class StorageError(StepscopeError, OSError):
     """A place cannot be read or written."""
 
 
+class RefusedError(StorageError):
+    """A store cannot be used until someone fixes the credentials, the bucket or the driver."""
+
+
 class FormatError(StepscopeError, ValueError):
     """Stored bytes are not what their format promises."""
 

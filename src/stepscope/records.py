@@ -10,11 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 __all__ = [
+    "AudioData",
     "Finding",
     "Flag",
     "Gap",
+    "HistogramData",
+    "ImageData",
     "NonFinite",
     "Parameter",
+    "PrCurveData",
     "Record",
     "Scalar",
     "TensorStats",
@@ -24,6 +28,7 @@ __all__ = [
 Severity: TypeAlias = Literal["info", "warning", "critical"]
 Role: TypeAlias = Literal["weight", "gradient", "output"]
 Phase: TypeAlias = Literal["input", "forward", "backward"]
+MediaKind: TypeAlias = Literal["histogram", "image", "audio", "text", "pr_curve"]
 Outcome: TypeAlias = Literal["applied", "skipped", "unfinished", "unknown"]
 
 SEVERITIES: Final[tuple[Severity, ...]] = ("info", "warning", "critical")
@@ -132,6 +137,62 @@ class Gap:
     wall_time: float
     what: str
     reason: str
+
+
+class HistogramData(NamedTuple):
+    """Buckets by their right edges. All but the last two fields cover the finite values."""
+
+    limits: tuple[float, ...]
+    counts: tuple[float, ...]
+    min: float
+    max: float
+    num: float
+    sum: float
+    sum_squares: float
+    nan_count: int = 0
+    inf_count: int = 0
+
+
+class ImageData(NamedTuple):
+    """Encoded images, as PNG, JPEG or GIF files. ``channels`` is 0 if the writer did not say."""
+
+    images: tuple[bytes, ...]
+    width: int
+    height: int
+    channels: int = 0
+
+
+class AudioData(NamedTuple):
+    """Encoded clips, as WAV files. The numbers are 0 if the writer did not say."""
+
+    clips: tuple[bytes, ...]
+    sample_rate: float = 0
+    channels: int = 0
+    frames: int = 0
+
+
+class PrCurveData(NamedTuple):
+    """Each field has a value for each threshold, evenly spaced from 0 to 1."""
+
+    true_positives: tuple[float, ...]
+    false_positives: tuple[float, ...]
+    true_negatives: tuple[float, ...]
+    false_negatives: tuple[float, ...]
+    precision: tuple[float, ...]
+    recall: tuple[float, ...]
+
+
+MediaData: TypeAlias = HistogramData | ImageData | AudioData | PrCurveData | str
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """A logged histogram, image, sound, PR curve or text. Rules are not shown these."""
+
+    step: int
+    wall_time: float
+    tag: str
+    data: MediaData
 
 
 Record: TypeAlias = Scalar | Update | TensorStats | NonFinite

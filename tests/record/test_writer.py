@@ -10,7 +10,8 @@ import time
 import pytest
 
 import stepscope
-from stepscope.record import files, worker, writer
+from stepscope.record import worker
+from stepscope.storage.segments import Stream
 from tests.helpers import log_all, not_measured, points, run_script, script_command, wait_until
 
 FLOOD = """
@@ -134,7 +135,7 @@ def test_a_disk_with_no_room_for_a_new_file_still_gets_the_manifest(tmp_path, mo
 
     with stepscope.start(tmp_path) as recorder:
         monkeypatch.setattr("pathlib.Path.write_bytes", refuse)
-        monkeypatch.setattr(files._Stream, "write", refuse)
+        monkeypatch.setattr(Stream, "write", refuse)
         recorder.log({"loss": 1})
     assert stepscope.load(tmp_path).status == "finished"
     assert "no space left" in not_measured(tmp_path)
@@ -149,10 +150,10 @@ def test_logging_faster_than_the_disk_loses_nothing(tmp_path, monkeypatch):
 def test_a_disk_that_hangs_stalls_nothing_and_bounds_memory(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(worker, "CAPACITY", 20_000)
     monkeypatch.setattr(worker, "PATIENCE", 0.05)
-    answers, write = threading.Event(), files._Stream.write
+    answers, write = threading.Event(), Stream.write
     with stepscope.start(tmp_path) as recorder, monkeypatch.context() as hung:
-        hung.setattr(files._Stream, "write", lambda stream: answers.wait() and write(stream))
-        hung.setattr(writer, "TIMEOUT", 0.05)
+        hung.setattr(Stream, "write", lambda stream: answers.wait() and write(stream))
+        hung.setattr(worker, "TIMEOUT", 0.05)
         for step in range(5000):
             recorder.log({"loss": step})
         recorder.flush()

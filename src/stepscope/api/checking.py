@@ -9,7 +9,8 @@ from stepscope.read.logdir import Logdir
 from stepscope.records import Finding
 from stepscope.rules.base import Rule, not_measured
 from stepscope.rules.diagnosis import Diagnosis, Rules, in_order, of_run, resolve_rules
-from stepscope.storage.uris import Uri, open_store
+from stepscope.storage.parallel import in_parallel
+from stepscope.storage.uris import Uri, open_for_reading
 
 
 def check(uri: Uri, *, rules: Rules | None = None) -> list[Finding]:
@@ -19,9 +20,10 @@ def check(uri: Uri, *, rules: Rules | None = None) -> list[Finding]:
     ``not_measured``. ``rules`` takes the place of the default ones; each run gets its own copies.
     """
     templates = resolve_rules(rules)
-    logdir = Logdir(open_store(uri))
+    logdir = Logdir(open_for_reading(uri))
     logdir.refresh()
     runs = logdir.require_runs()
+    in_parallel(RunContents.prepare, runs)
     return [finding for run in runs for finding in diagnose(run, copy.deepcopy(templates))]
 
 

@@ -3,15 +3,17 @@
 import pandas as pd
 
 from stepscope.read import frames
+from stepscope.read.contents import RunContents
 from stepscope.read.history import History, require_history
 from stepscope.read.logdir import Logdir
-from stepscope.read.run import Run, warn_of_damage
-from stepscope.storage.uris import Uri, open_store
+from stepscope.read.run import Run, warn_about
+from stepscope.storage.parallel import in_parallel
+from stepscope.storage.uris import Uri, open_for_reading
 
 
 def load(uri: Uri) -> Run:
     """Open one run, finished or still going."""
-    return Run(open_store(uri))
+    return Run(open_for_reading(uri))
 
 
 def read_scalars(logdir: Uri, *, history: History = "latest") -> pd.DataFrame:
@@ -21,10 +23,11 @@ def read_scalars(logdir: Uri, *, history: History = "latest") -> pd.DataFrame:
     ``value``. With ``history="all"``, points that a restart superseded are kept.
     """
     require_history(history)
-    found = Logdir(open_store(logdir))
+    found = Logdir(open_for_reading(logdir))
     found.refresh()
     runs = found.require_runs()
+    in_parallel(RunContents.tags, runs)
     frame = frames.scalars(runs, history)
     for run in runs:
-        warn_of_damage(run)
+        warn_about(run, history)
     return frame

@@ -4,6 +4,7 @@ Each imports what does the work when it is called, so that ``--help`` is instant
 """
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -11,13 +12,15 @@ import typer
 from stepscope import __version__
 from stepscope.cli.check import check
 from stepscope.cli.demo import demo
+from stepscope.cli.export import export
 from stepscope.cli.ls import ls
 from stepscope.cli.output import BAD_INPUT, complain
 from stepscope.cli.serve import serve
+from stepscope.cli.sync import sync
 from stepscope.errors import StepscopeError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in demo, serve, check, ls:
+for command in demo, serve, check, ls, export, sync:
     app.command()(command)
 
 
@@ -40,6 +43,7 @@ def main() -> None:
     for stream in sys.stdout, sys.stderr:  # a name that the terminal cannot show is no error
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
+    warnings.showwarning = lambda message, *_, **__: complain(message)
     try:
         app(prog_name="stepscope")
     except StepscopeError as error:

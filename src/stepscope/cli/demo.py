@@ -1,7 +1,6 @@
 """``stepscope demo``."""
 
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,9 +13,7 @@ from stepscope.errors import StepscopeError
 
 
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the runs go.")] = Path(
-        "runs/demo"
-    ),
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where the runs go.")] = "runs/demo",
     serve: Annotated[bool, typer.Option(help="Show the runs in the dashboard afterwards.")] = True,
     host: serve_command.HostOption = "127.0.0.1",
     port: serve_command.PortOption = None,
@@ -36,13 +33,13 @@ def demo(
     with Progress(*columns, console=Console(highlight=False)) as progress:
         for recipe in RECIPES:
             task = progress.add_task(recipe.name, total=STEPS)
-            for _ in train(recipe, out / recipe.name):
+            for _ in train(recipe, f"{out.rstrip('/')}/{recipe.name}"):
                 progress.advance(task)
 
     print("\nWhat the rules found:\n")
     for recipe in RECIPES:
-        findings = check(out / recipe.name)
+        findings = check(f"{out.rstrip('/')}/{recipe.name}")
         print(f"{recipe.name}:" if findings else f"{recipe.name}: nothing\n")
         print_findings(findings)
     if serve:
-        serve_command.serve(str(out), host=host, port=port)
+        serve_command.serve(out, host=host, port=port)

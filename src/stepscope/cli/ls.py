@@ -26,13 +26,15 @@ def ls(
 ) -> None:
     """List the runs below a logdir."""
     from stepscope.read.logdir import Logdir
-    from stepscope.storage.uris import open_store
+    from stepscope.storage.parallel import in_parallel
+    from stepscope.storage.uris import open_for_reading
 
-    found = Logdir(open_store(logdir))
+    found = Logdir(open_for_reading(logdir))
     found.refresh()
     rows = [_describe(run) for run in found.runs.values()]
     if as_json:
-        print_json(rows)
+        configs = in_parallel(lambda run: run.config, found.runs.values())
+        print_json([row | {"config": each} for row, each in zip(rows, configs, strict=True)])
     elif rows:
         console().print(_table(rows))
     elif not found.unreadable:
@@ -49,9 +51,8 @@ def _describe(run: "RunContents") -> dict[str, Any]:
         "status": run.status,
         "last_step": run.last_step,
         "attempts": len(run.manifests),
-        "updated": run.latest and run.latest.heartbeat,
+        "updated": run.latest.heartbeat if run.latest else run.modified,
         "error": run.latest and run.latest.error,
-        "config": run.config,
     }
 
 

@@ -26,11 +26,11 @@ def serve(
     """Show the runs below a logdir in the dashboard."""
     from stepscope.read.logdir import Logdir
     from stepscope.server.serving import Server
-    from stepscope.storage.uris import open_store
+    from stepscope.storage.uris import open_for_reading
 
     if logdir and named_logdir:
         raise typer.BadParameter("give the logdir once, with or without --logdir.")
-    found = Logdir(open_store(logdir or named_logdir or "runs"))
+    found = Logdir(open_for_reading(logdir or named_logdir or "runs"))
     found.refresh()
     if found.unreadable and not found.runs:
         found.require_runs()

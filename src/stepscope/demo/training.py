@@ -1,7 +1,6 @@
 """The demo's training loop. It uses stepscope as any script would."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -29,7 +28,7 @@ RECIPES = (
 )
 
 
-def train(recipe: Recipe, folder: Path) -> Iterator[None]:
+def train(recipe: Recipe, uri: str) -> Iterator[None]:
     """Train and record one run, yielding after each step."""
     torch.manual_seed(0)
     torch.set_num_threads(1)  # at this size more gain little, and crawl on a busy machine
@@ -40,7 +39,7 @@ def train(recipe: Recipe, folder: Path) -> Iterator[None]:
         model.head = nn.Linear(WIDTH, VOCABULARY)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _rate_factor)
 
-    with start(folder, config={"lr": RATE, "batch": BATCH, "steps": STEPS}, step=0) as recorder:
+    with start(uri, config={"lr": RATE, "batch": BATCH, "steps": STEPS}, step=0) as recorder:
         recorder.watch(model, optimizer)
         for step in range(STEPS):
             loss = _loss(model, *text.batch(BATCH))

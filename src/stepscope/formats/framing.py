@@ -2,6 +2,8 @@
 
 import re
 import struct
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from google_crc32c import value as crc32c
@@ -33,18 +35,29 @@ class Scan(NamedTuple):
 
 
 def frame(payload: bytes) -> bytes:
-    length = _LENGTH.pack(len(payload))
-    return b"".join(
-        (length, _CHECKSUM.pack(_masked(length)), payload, _CHECKSUM.pack(_masked(payload)))
-    )
+    return _header(len(payload)) + payload + _CHECKSUM.pack(_masked(payload))
 
 
-def scan(data: bytes) -> Scan:
-    """Find every intact record. After damage, carry on at the next intact header."""
+@lru_cache(maxsize=1024)
+def _header(length: int) -> bytes:
+    if length > MAX_PAYLOAD:
+        raise ValueError(f"a record may hold up to 1 GiB, and this one has {length:,} bytes")
+    return _HEADER.pack(length, _masked(_LENGTH.pack(length)))
+
+
+def record_around(payload: Span) -> Span:
+    return Span(payload.start - HEADER_SIZE, payload.end + _CHECKSUM.size)
+
+
+def scan(data: bytes, skim: Callable[[int], int] | None = None) -> Scan:
+    """Find every intact record. After damage, carry on at the next intact header.
+
+    ``skim(position)`` may deal with a run of intact records itself, and return where they end.
+    """
     payloads: list[Span] = []
     damage: list[Span] = []
     position = 0
-    while position + HEADER_SIZE <= len(data):
+    while (position := skim(position) if skim else position) + HEADER_SIZE <= len(data):
         length = payload_length(data, position)
         if length is not None:
             start = position + HEADER_SIZE

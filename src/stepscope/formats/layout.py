@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from typing import Literal, NamedTuple
 
 FOLDER = "stepscope"
@@ -12,7 +13,10 @@ _OWN_FILE = re.compile(
     r"(?:(?P<manifest>writer\.json)|tables-\d+\.records)",
     re.DOTALL,
 )
-_OWN_EVENTS = re.compile(rf"events\.out\.tfevents\.\d+\..*\.(?P<writer>{_WRITER})\.\d+")
+_OWN_EVENTS = re.compile(
+    rf"events\.out\.tfevents\.\d+\.[^.]*\.(?P<writer>t?{_WRITER})\.\d{{6}}.*", re.DOTALL
+)
+_TRIAL = re.compile(r"\d{9,11}\.\d+")
 
 
 class RunFile(NamedTuple):
@@ -23,13 +27,23 @@ class RunFile(NamedTuple):
     writer: str | None
 
 
-def new_writer(attempt: int) -> str:
-    """A unique name that sorts by attempt, as TensorBoard reads files in name order."""
-    return f"{attempt:04d}-{os.urandom(4).hex()}"
+def new_writer(attempt: int | None, started: float) -> str:
+    """A unique name that sorts in order within a second, as TensorBoard reads files by name.
+
+    A ``SummaryWriter`` belongs to no attempt.
+    """
+    order = f"t{int(started % 1 * 1e6):06d}" if attempt is None else f"{attempt:04d}"
+    return f"{order}-{os.urandom(4).hex()}"
 
 
-def attempt_of(writer: str) -> int:
-    return int(writer.partition("-")[0])
+def attempt_of(writer: str | None) -> int | None:
+    return None if writer is None or writer.startswith("t") else int(writer.partition("-")[0])
+
+
+def parent_of_trial(run: str) -> str | None:
+    """The run in which torch's or tensorboardX's ``add_hparams`` made this folder, if one did."""
+    parent, _, name = run.rpartition("/")
+    return (parent or ".") if _TRIAL.fullmatch(name) else None
 
 
 def manifest_path(writer: str) -> str:
@@ -40,8 +54,8 @@ def tables_path(writer: str, segment: int) -> str:
     return f"{FOLDER}/{writer}/tables-{segment:06d}.records"
 
 
-def events_path(writer: str, segment: int, *, started: float, host: str) -> str:
-    host = re.sub(r"[^A-Za-z0-9-]", "-", host)[:64]
+def events_path(writer: str, segment: int, *, started: float) -> str:
+    host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())[:64]
     return f"events.out.tfevents.{int(started):010d}.{host}.{writer}.{segment:06d}"
 
 

@@ -20,6 +20,7 @@ class Manifest:
     started: float
     heartbeat: float
     status: WriterStatus = "running"
+    heartbeat_interval: float = 5.0
     rank: int = 0
     last_step: int | None = None
     error: str | None = None
@@ -35,6 +36,7 @@ _JSON_TYPES: dict[str, Any] = {
     "first_step": int,
     "started": int | float,
     "heartbeat": int | float,
+    "heartbeat_interval": int | float,
     "status": str,
     "rank": int,
     "last_step": int | None,

@@ -1,22 +1,19 @@
-"""TensorBoard's events: the scalars and histograms that stock TensorBoard shows."""
+"""Writing TensorBoard's events. ``scanning`` reads them."""
 
 import math
 import struct
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-from google.protobuf.message import DecodeError
-
-from stepscope.errors import FormatError
-from stepscope.formats.event_schema import Event
+from stepscope.formats import summaries
+from stepscope.formats.event_schema import SESSION_START, Event, Layout
 from stepscope.formats.framing import frame
-from stepscope.records import Scalar, TensorStats
+from stepscope.records import HistogramData, Media, Scalar, TensorStats
 
-_SESSION_START = 1
 _FLOAT32 = struct.Struct("<f")
-_TENSOR_FLOATS = {1: ("<f4", "float_val"), 2: ("<f8", "double_val")}
+_WALL_TIME = struct.Struct("<Bd")
 
 
 def to_float32(value: float) -> float:
@@ -28,70 +25,96 @@ def to_float32(value: float) -> float:
     return rounded
 
 
-def encode_header(wall_time: float) -> bytes:
-    return frame(Event(wall_time=wall_time, file_version="brain.Event:2").SerializeToString())
+def header() -> bytes:
+    return event(0, time.time(), file_version="brain.Event:2")
 
 
-def encode_restart(step: int, wall_time: float) -> bytes:
+def restart(step: int, wall_time: float) -> bytes:
     """The event at which TensorBoard hides what it has already seen from ``step`` on."""
-    event = Event(wall_time=wall_time, step=step, session_log={"status": _SESSION_START})
-    return frame(event.SerializeToString())
+    return event(step, wall_time, session_log={"status": SESSION_START})
+
+
+def event(step: int, wall_time: float, **fields: Any) -> bytes:
+    return frame(Event(wall_time=wall_time, step=step, **fields).SerializeToString())
+
+
+def summary(step: int, wall_time: float, value: Mapping[str, Any]) -> bytes:
+    return event(step, wall_time, summary={"value": [value]})
+
+
+def scalar(step: int, wall_time: float, tag: str, value: float) -> bytes:
+    """The same bytes as protobuf would make, in a third of the time."""
+    try:
+        number = _FLOAT32.pack(value)
+    except OverflowError:
+        number = _FLOAT32.pack(to_float32(value))
+    return frame(_WALL_TIME.pack(0x09, wall_time) + _step_field(step) + _up_to_value(tag) + number)
+
+
+@lru_cache(maxsize=16)
+def _step_field(step: int) -> bytes:
+    field: bytes = Event(step=step).SerializeToString()
+    return field
+
+
+@lru_cache(maxsize=1 << 14)
+def _up_to_value(tag: str) -> bytes:
+    whole: bytes = Event(summary={"value": [_tagged(tag, simple_value=0)]}).SerializeToString()
+    return whole[: -_FLOAT32.size]
+
+
+def double_scalar(step: int, wall_time: float, tag: str, value: float) -> bytes:
+    return summary(step, wall_time, _tagged(tag, **summaries.double_tensor(value)))
+
+
+def media(record: Media) -> bytes:
+    value = _tagged(record.tag, **summaries.encode(record.data))
+    return summary(record.step, record.wall_time, value)
+
+
+def custom_scalars(layout: Mapping[str, Mapping[str, Sequence[Any]]]) -> dict[str, Any]:
+    """The summary value for ``{category: {title: ["Multiline" or "Margin", tags]}}``."""
+
+    def chart(title: str, kind: str, tags: Sequence[str]) -> dict[str, Any]:
+        if kind != "Margin":
+            return {"title": title, "multiline": {"tag": tags}}
+        if len(tags) != 3:
+            raise ValueError("a margin chart takes three tags: the value, the lower and the upper")
+        series = dict(zip(("value", "lower", "upper"), tags, strict=True))
+        return {"title": title, "margin": {"series": [series]}}
+
+    categories = [
+        {"title": name, "chart": [chart(title, *spec) for title, spec in charts.items()]}
+        for name, charts in layout.items()
+    ]
+    content = Layout(category=categories).SerializeToString()
+    return _tagged(
+        "custom_scalars__config__", **summaries.string_tensor("custom_scalars", content, [])
+    )
 
 
 def encode(records: Iterable[object]) -> bytes:
-    """Frame the records that TensorBoard can show. Those of one moment share an event."""
-    shown = (record for record in records if isinstance(record, Scalar | TensorStats))
+    """Frame the records that TensorBoard can show."""
     frames = []
-    for (step, wall_time), moment in groupby(shown, lambda each: (each.step, each.wall_time)):
-        event = Event(wall_time=wall_time, step=step)
-        add = event.summary.value.add
-        for record in moment:
-            if isinstance(record, Scalar):
-                add(tag=record.tag.encode(), simple_value=record.value)
-            elif record.histogram:
-                add(tag=f"{record.role}s/{record.tag}".encode(), histo=_histogram(record))
-        frames.append(frame(event.SerializeToString()))
+    for record in records:
+        if isinstance(record, Scalar):
+            frames.append(scalar(record.step, record.wall_time, record.tag, record.value))
+        elif isinstance(record, Media):
+            frames.append(media(record))
+        elif isinstance(record, TensorStats) and record.histogram:
+            tag = f"{record.role}s/{record.tag}"
+            frames.append(media(Media(record.step, record.wall_time, tag, _histogram(record))))
     return b"".join(frames)
 
 
-def _histogram(stats: TensorStats) -> dict[str, Any]:
+def _tagged(tag: str, **fields: Any) -> dict[str, Any]:
+    return {"tag": tag.encode(errors="backslashreplace"), **fields}
+
+
+def _histogram(stats: TensorStats) -> HistogramData:
     count, bins = sum(stats.histogram), len(stats.histogram)
     width = stats.max / bins - stats.min / bins
-    return {
-        "min": stats.min,
-        "max": stats.max,
-        "num": count,
-        "sum": stats.mean * count,
-        "sum_squares": (stats.std * stats.std + stats.mean * stats.mean) * count,
-        "bucket_limit": [stats.min + width * index for index in range(1, bins)] + [stats.max],
-        "bucket": stats.histogram,
-    }
-
-
-class ScalarDecoder:
-    """Reads the scalars of one run. It has state, as a tag's plugin is named only once."""
-
-    def __init__(self) -> None:
-        self._plugins: dict[bytes, str] = {}
-
-    def decode(self, payload: bytes) -> Iterator[Scalar]:
-        try:
-            event = Event.FromString(payload)
-        except DecodeError:
-            raise FormatError("not a TensorBoard event") from None
-        for value in event.summary.value:
-            number = value.simple_value if value.HasField("simple_value") else self._tensor(value)
-            if number is not None:
-                tag = value.tag.decode(errors="backslashreplace")
-                yield Scalar(event.step, event.wall_time, tag, number)
-
-    def _tensor(self, value: Any) -> float | None:
-        if plugin := value.metadata.plugin_data.plugin_name:
-            self._plugins.setdefault(value.tag, plugin)
-        if self._plugins.get(value.tag) != "scalars" or value.tensor.dtype not in _TENSOR_FLOATS:
-            return None
-        dtype, field = _TENSOR_FLOATS[value.tensor.dtype]
-        content = value.tensor.tensor_content
-        if len(content) == np.dtype(dtype).itemsize:
-            return float(np.frombuffer(content, dtype)[0])
-        return next(iter(getattr(value.tensor, field)), None)
+    limits = (*[stats.min + width * index for index in range(1, bins)], stats.max)
+    squares = (stats.std * stats.std + stats.mean * stats.mean) * count
+    moments = (stats.min, stats.max, count, stats.mean * count, squares)
+    return HistogramData(limits, stats.histogram, *moments, stats.nan_count, stats.inf_count)

@@ -2,54 +2,61 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from itertools import chain, compress, pairwise
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from stepscope.formats.layout import RunFile
 from stepscope.formats.manifest import Manifest
-from stepscope.formats.tfevents import ScalarDecoder
+from stepscope.formats.scanning import EventScanner
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read import history as histories
 from stepscope.read.history import History
+from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.source import Source
 from stepscope.read.status import Status, status_of
+from stepscope.read.tail import ReplacedError, Tail
 from stepscope.records import Finding, Gap, NonFinite, TensorStats
+from stepscope.storage.local import LocalStore
+from stepscope.storage.parallel import WIDTH, in_parallel
 from stepscope.storage.store import Entry, Store
 
 Row = TypeVar("Row", TensorStats, NonFinite, Finding)
-Listing = Mapping[str, tuple[RunFile, Entry]]
+Listing: TypeAlias = Mapping[str, tuple[RunFile, Entry]]
 
 
 class RunContents:
-    """A run as of the last listing. It is not safe to share between threads without a lock."""
+    """A run as of the last listing. Each stream is read when something in it is first asked for.
+
+    It is not safe to share between threads without a lock.
+    """
 
     def __init__(self, store: Store, name: str) -> None:
         self.name = name
         self.uri = store.uri if name == "." else f"{store.uri.rstrip('/')}/{name}"
         self.status: Status = "unknown"
         self.sources: list[Source] = []
-        """Other tools' files by name, then our writers by attempt."""
+        """Writers that belong to no attempt, by file name, and then the others by attempt."""
         self.revision = 0
         """Goes up whenever there is something new to read."""
+        self.hidden: dict[str, int] = {}
+        """For each tag asked for, the points that were hidden on no more than a guess."""
         self._store = store
-        self._sizes: dict[str, int] = {}
+        self._files: Listing = {}
         self._sources: dict[str, Source] = {}
-        self._decoder = ScalarDecoder()
+        self._scanner = EventScanner()
+        self._current: set[str] = set()
 
     def update(self, files: Listing) -> None:
-        sizes = {path: e.size for path, (file, e) in files.items() if file.kind != "manifest"}
-        if any(sizes.get(path, -1) < size for path, size in self._sizes.items()):
-            self._sources, self._decoder = {}, ScalarDecoder()  # files were deleted or replaced
-        for path, (file, entry) in sorted(files.items()):
-            key = file.writer or path
-            if key not in self._sources:
-                self._sources[key] = Source(self._store, file.writer, self._decoder)
-            self._sources[key].add_file(path, file, entry, self.uri)
-        order = sorted(self._sources.items(), key=lambda each: (_attempt(each[1]), each[0]))
-        self.sources = [source for _, source in order]
-        status = status_of(self.sources[-1].manifest)
-        self.revision += (sizes, status) != (self._sizes, self.status)
-        self._sizes, self.status = sizes, status
+        if self._files.keys() - files.keys():
+            self._forget()
+        if files != self._files:
+            self._add_files(files)
+        status = status_of(self.latest)
+        self.revision += (_streams(files), status) != (_streams(self._files), self.status)
+        self._files, self.status = files, status
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -57,12 +64,22 @@ class RunContents:
 
     @property
     def latest(self) -> Manifest | None:
-        return self.sources[-1].manifest
+        """The manifest of the last attempt. A forked child shares the attempt, and has none."""
+        last = self.sources[-1].attempt
+        return next((s.manifest for s in self.sources if s.attempt == last and s.manifest), None)
+
+    @property
+    def modified(self) -> float:
+        return max(entry.modified for _, entry in self._files.values())
 
     @property
     def config(self) -> dict[str, Any]:
-        """That of the latest attempt which gave one."""
-        return next((each.config for each in reversed(self.manifests) if each.config), {})
+        """That of the latest attempt which gave one, or else the run's hyperparameters."""
+        if config := next((each.config for each in reversed(self.manifests) if each.config), None):
+            return config
+        return {
+            name: value for each in self._read("events") for name, value in each.hparams.items()
+        }
 
     @property
     def last_step(self) -> int | None:
@@ -74,29 +91,57 @@ class RunContents:
         ]
         return max((step for step in steps if step >= 0), default=None)
 
+    def prepare(self) -> None:
+        """Read everything now, as can be done for many runs at once."""
+        self._read("events")
+        self._read("tables")
+
     def cutoff(self, source: Source, history: History = "latest") -> float:
         return histories.cutoff(source, self.sources, history)
 
     def tags(self) -> list[str]:
-        return list(dict.fromkeys(tag for source in self.sources for tag in source.scalars()))
+        return list(dict.fromkeys(tag for each in self._read("events") for tag in each.scalars))
 
     def series(self, tag: str, history: History = "latest") -> Series:
-        return histories.series(tag, self.sources, history)
+        sources = self._read("events")
+        parts = {each: Series.join(each.scalars[tag]) for each in sources if tag in each.scalars}
+        if history == "all":
+            return Series.join(list(parts.values()))
+        masks = list(histories.standing(tag, {s: part.steps for s, part in parts.items()}, sources))
+        guessed = (mask for mask, each in zip(masks, parts, strict=True) if each.attempt is None)
+        self.hidden[tag] = sum(len(mask) - int(np.count_nonzero(mask)) for mask in guessed)
+        kept = [p if m.all() else p.select(m) for p, m in zip(parts.values(), masks, strict=True)]
+        series = Series.join(kept)
+        if any(later.first_time <= earlier.last_time for earlier, later in pairwise(parts)):
+            return series.select(np.argsort(series.wall_times, kind="stable"))
+        return series
+
+    def media_tags(self) -> list[str]:
+        return list(dict.fromkeys(tag for each in self._read("events") for tag in each.media))
+
+    def media(self, tag: str, history: History = "latest") -> list[StoredMedia]:
+        sources = self._read("events")
+        parts = {each: each.media[tag] for each in sources if tag in each.media}
+        if history == "all":
+            return list(chain.from_iterable(parts.values()))
+        steps = {each: np.array([item.step for item in part]) for each, part in parts.items()}
+        masks = histories.standing(tag, steps, sources)
+        return list(chain.from_iterable(map(compress, parts.values(), masks)))
 
     def updates(self, history: History = "latest") -> Iterator[list[UpdateBlock]]:
         """Runs of blocks, each in the order it was written."""
-        for source in self.sources:
+        for source in self._read("tables"):
             limit = self.cutoff(source, history)
-            for blocks in source.updates():
+            for blocks in source.updates.values():
                 kept = (block.select(block.steps < limit) for block in blocks)
                 yield [block for block in kept if len(block.steps)]
 
     def rows(self, kind: type[Row], history: History = "latest") -> Iterator[Row]:
-        for source in self.sources:
+        for source in self._read("tables"):
             limit = self.cutoff(source, history)
             # A finding with no step is about its attempt as a whole.
             first = source.manifest.first_step if source.manifest else 0
-            for row in source.rows():
+            for row in source.rows:
                 if isinstance(row, kind) and (first if row.step is None else row.step) < limit:
                     yield row
 
@@ -110,6 +155,55 @@ class RunContents:
 
     def damage(self) -> list[str]:
         return [note for source in self.sources for note in source.damage()]
+
+    def _forget(self) -> None:
+        self._sources, self._scanner, self.hidden = {}, EventScanner(), {}
+
+    def _add_files(self, files: Listing) -> None:
+        for path, (file, entry) in sorted(files.items()):
+            key = file.writer or path
+            if key not in self._sources:
+                self._sources[key] = Source(
+                    self._store, file.writer, is_trial=file.run != self.name
+                )
+            self._sources[key].add_file(path, file, entry, self.uri)
+        in_name_order = dict.fromkeys(
+            file.writer or path for path, (file, _) in sorted(files.items())
+        )
+        self.sources = sorted((self._sources[key] for key in in_name_order), key=_attempt)
+        self._current.clear()
+
+    def _read(self, kind: str) -> list[Source]:
+        """The sources, with one kind of stream brought up to the last listing."""
+        while kind not in self._current:
+            try:
+                self._catch_up(kind)
+                self._current.add(kind)
+            except ReplacedError:
+                self._forget()
+                self._add_files(self._files)
+        return self.sources
+
+    def _catch_up(self, kind: str) -> None:
+        behind = [
+            (source, tail)
+            for source in self.sources
+            for _, tail in sorted(source.tails[kind].items())
+            if tail.is_behind
+        ]
+        for start in range(0, len(behind), WIDTH):
+            window = behind[start : start + WIDTH]
+            if not isinstance(self._store, LocalStore):
+                in_parallel(Tail.prefetch, [tail for _, tail in window])
+            for source, tail in window:
+                if kind == "events":
+                    source.read_events(tail, self._scanner)
+                else:
+                    source.read_tables(tail)
+
+
+def _streams(files: Listing) -> dict[str, Entry]:
+    return {path: entry for path, (file, entry) in files.items() if file.kind != "manifest"}
 
 
 def _attempt(source: Source) -> float:

@@ -1,13 +1,16 @@
-"""Which of a restarted run's records are superseded."""
+"""Which of a restarted run's records are superseded. ``docs/reading.md`` states the rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias, get_args
 
-from stepscope.read.series import Series
+import numpy as np
+from numpy.typing import NDArray
+
 from stepscope.read.source import Source
 
 History: TypeAlias = Literal["latest", "all"]
+Steps: TypeAlias = NDArray[np.int64]
 
 
 def require_history(history: str) -> None:
@@ -17,25 +20,62 @@ def require_history(history: str) -> None:
 
 def cutoff(source: Source, sources: Sequence[Source], history: History = "latest") -> float:
     """The step from which later attempts supersede what ``source`` wrote."""
-    later = (other.manifest for other in sources if _follows(other, source) and history != "all")
-    return min((manifest.first_step for manifest in later if manifest), default=math.inf)
+    later = (other.manifest for other in sources if _is_later_attempt(other, source))
+    first = min((manifest.first_step for manifest in later if manifest), default=math.inf)
+    return math.inf if history == "all" else first
 
 
-def series(tag: str, sources: Sequence[Source], history: History) -> Series:
-    """A tag's points from every source, in the order they were written."""
-    parts = [(s, s.scalars()[tag].snapshot()) for s in sources if tag in s.scalars()]
-    kept = []
-    for source, part in parts:
-        limit = cutoff(source, sources, history)
-        if limit < math.inf and source.manifest and tag in source.manifest.own_counters:
+def standing(
+    tag: str, written: Mapping[Source, Steps], sources: Sequence[Source]
+) -> Iterator[NDArray[np.bool_]]:
+    """For each source that wrote a tag, which of its points are not superseded."""
+    lowest = {source: int(steps.min()) for source, steps in written.items()}
+    for source, steps in written.items():
+        if source.attempt is None:
+            yield _standing_unrecorded(source, steps, lowest, sources)
+        elif source.manifest and tag in source.manifest.own_counters:
             # The restart's step says nothing about an epoch, so wait until it is written again.
-            again = (int(later.steps.min()) for other, later in parts if _follows(other, source))
-            limit = min(again, default=math.inf)
-        kept.append(part if limit == math.inf else part.select(part.steps < limit))
-    return Series.join(kept)
+            again = (step for other, step in lowest.items() if _is_later_attempt(other, source))
+            yield steps < min(again, default=math.inf)
+        else:
+            yield steps < cutoff(source, sources)
+
+
+def _standing_unrecorded(
+    source: Source, steps: Steps, lowest: Mapping[Source, int], sources: Sequence[Source]
+) -> NDArray[np.bool_]:
+    """With no record of attempts, a step that goes backwards is the only sign of a restart."""
+    keep = np.ones(len(steps), bool)
+    if (backwards := steps[1:] < steps[:-1]).any():
+        targets = np.where(backwards, steps[1:], np.iinfo(np.int64).max)
+        keep[:-1] = steps[:-1] < np.minimum.accumulate(targets[::-1])[::-1]
+    limits = [
+        step for other, step in lowest.items() if step < steps[-1] and _follows(other, source)
+    ]
+    purges = [
+        other.restart_step
+        for other in sources
+        if other.restart_step is not None and other.attempt is None and _follows(other, source)
+    ]
+    if purges and not _counts_something_else(steps, source):
+        limits += purges
+    return keep & (steps < min(limits)) if limits else keep
+
+
+def _counts_something_else(steps: Steps, source: Source) -> bool:
+    """Whether a tag runs far ahead of the writer's busiest one, as a count of tokens does."""
+    busiest = max(
+        source.scalars.values(), key=lambda parts: sum(len(p.steps) for p in parts), default=[]
+    )
+    return bool(busiest) and int(steps[-1]) > 2 * int(busiest[-1].steps[-1]) + 1
 
 
 def _follows(later: Source, earlier: Source) -> bool:
-    return None not in (later.attempt, earlier.attempt) and (later.attempt or 0) > (
-        earlier.attempt or 0
-    )
+    """Writers that were alive at once never supersede each other."""
+    return later.first_time > earlier.last_time and not (later.is_trial or earlier.is_trial)
+
+
+def _is_later_attempt(later: Source, earlier: Source) -> bool:
+    if later.attempt is None or earlier.attempt is None:
+        return False
+    return later.attempt > earlier.attempt

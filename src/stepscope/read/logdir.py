@@ -8,7 +8,10 @@ from stepscope.formats import layout
 from stepscope.formats.layout import RunFile
 from stepscope.read.contents import RunContents
 from stepscope.read.status import LOST_AFTER
+from stepscope.storage.parallel import in_parallel
 from stepscope.storage.store import Entry, Store
+
+_LARGEST_TRIAL = 1 << 20
 
 
 class Logdir:
@@ -19,6 +22,7 @@ class Logdir:
         self.names: list[str] = []
         """Every run that the last listing showed, whether or not it was opened."""
         self._store, self._only_root = store, only_root
+        self._trials: dict[str, RunContents] = {}
 
     def refresh(self) -> None:
         before = {name: run.status for name, run in self.runs.items()}
@@ -40,16 +44,37 @@ class Logdir:
         for path, entry in self._store.scan().items():
             if file := layout.identify(path):
                 found[file.run][path] = (file, entry)
+        self._fold_trials(found)
         self.names = sorted(found)
-        known, self.runs, self.unreadable = self.runs, {}, {}
-        for name in self.names:
-            if name == "." or not self._only_root:
-                run = known.get(name) or RunContents(self._store, name)
-                try:
-                    run.update(found[name])
-                    self.runs[name] = run
-                except StepscopeError as error:
-                    self.unreadable[name] = error
+        wanted = [name for name in self.names if name == "." or not self._only_root]
+        runs = [self.runs.get(name) or RunContents(self._store, name) for name in wanted]
+
+        def update(run: RunContents) -> StepscopeError | None:
+            try:
+                run.update(found[run.name])
+            except StepscopeError as error:
+                return error
+            return None
+
+        errors = dict(zip(runs, in_parallel(update, runs), strict=True))
+        self.runs = {run.name: run for run, error in errors.items() if not error}
+        self.unreadable = {run.name: error for run, error in errors.items() if error}
+
+    def _fold_trials(self, found: dict[str, dict[str, tuple[RunFile, Entry]]]) -> None:
+        """torch's ``add_hparams`` makes a run of its own each time. Those of a sweep stay runs."""
+        families: dict[str, list[RunContents]] = defaultdict(list)
+        known, self._trials = self._trials, {}
+        for name, files in found.items():
+            small = sum(entry.size for _, entry in files.values()) < _LARGEST_TRIAL
+            if small and (parent := layout.parent_of_trial(name)) and parent in found:
+                self._trials[name] = known.get(name) or RunContents(self._store, name)
+                self._trials[name].update(files)
+                families[parent].append(self._trials[name])
+        for parent, trials in families.items():
+            first, *others = in_parallel(lambda trial: trial.config, trials)
+            if first and all(other == first for other in others):
+                for trial in trials:
+                    found[parent] |= found.pop(trial.name)
 
 
 def _just_ended(run: RunContents) -> bool:

@@ -11,6 +11,7 @@ from stepscope.read import frames
 from stepscope.read.contents import RunContents
 from stepscope.read.history import History, require_history
 from stepscope.read.logdir import Logdir
+from stepscope.read.media import StoredMedia
 from stepscope.read.status import Status
 from stepscope.records import Finding
 from stepscope.rules.diagnosis import in_order, of_run
@@ -53,7 +54,7 @@ class Run:
         """Every logged number: ``tag``, ``step``, ``wall_time``, ``value``."""
         require_history(history)
         frame = frames.scalars([self._contents], history).drop(columns="run")
-        warn_of_damage(self._contents)
+        warn_about(self._contents, history)
         return frame
 
     def stats(self, *, layer: str | None = None, history: History = "latest") -> pd.DataFrame:
@@ -63,8 +64,16 @@ class Run:
         """
         require_history(history)
         frame = frames.stats(self._contents, layer, history)
-        warn_of_damage(self._contents)
+        warn_about(self._contents, "all")
         return frame
+
+    def media(self, tag: str | None = None, *, history: History = "latest") -> list[StoredMedia]:
+        """Each histogram, image, sound, text and PR curve. ``load()`` reads the one you want."""
+        require_history(history)
+        tags = self._contents.media_tags() if tag is None else [tag]
+        found = [item for each in tags for item in self._contents.media(each, history)]
+        warn_about(self._contents, "all")
+        return found
 
     def findings(self, *, history: History = "latest") -> list[Finding]:
         """What the rules found while the job ran. ``stepscope.check`` judges the run afresh."""
@@ -75,6 +84,10 @@ class Run:
         return f"<Run {self.uri!r} {self.status}>"
 
 
-def warn_of_damage(run: RunContents) -> None:
+def warn_about(run: RunContents, history: History) -> None:
+    """Say what was left out of the scalars that have just been read."""
     for note in run.damage():
         warnings.warn(f"{run.uri}: {note}. The rest was read.", stacklevel=3)
+    if history == "latest" and (hidden := sum(run.hidden.values())):
+        note = f"{hidden} points are hidden, superseded by a restart"
+        warnings.warn(f'{run.uri}: {note}. history="all" keeps them.', stacklevel=3)

@@ -1,13 +1,10 @@
 """One tag's points, as arrays."""
 
-from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-
-from stepscope.records import Scalar
 
 
 class Series(NamedTuple):
@@ -23,16 +20,3 @@ class Series(NamedTuple):
 
     def select(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> Self:
         return type(self)(self.steps[rows], self.wall_times[rows], self.values[rows])
-
-
-class GrowingSeries:
-    def __init__(self) -> None:
-        self._steps, self._wall_times, self._values = array("q"), array("d"), array("d")
-
-    def append(self, scalar: Scalar) -> None:
-        self._steps.append(scalar.step)
-        self._wall_times.append(scalar.wall_time)
-        self._values.append(scalar.value)
-
-    def snapshot(self) -> Series:
-        return Series(np.array(self._steps), np.array(self._wall_times), np.array(self._values))

@@ -1,66 +1,75 @@
 """What one writer has stored in a run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from stepscope.errors import FormatError, NewerFormatError
-from stepscope.formats import layout, manifest, tables
+from stepscope.formats import framing, layout, manifest, tables
+from stepscope.formats.framing import Span
 from stepscope.formats.layout import RunFile
 from stepscope.formats.manifest import Manifest
-from stepscope.formats.tfevents import ScalarDecoder
+from stepscope.formats.scanning import EventScanner
 from stepscope.formats.updates import UpdateBlock
-from stepscope.read.series import GrowingSeries
+from stepscope.read.media import StoredMedia
+from stepscope.read.series import Series
 from stepscope.read.tail import Tail
 from stepscope.records import Finding, NonFinite, Parameter, TensorStats
 from stepscope.storage.store import Entry, Store
 
-_BLOCK_CELLS = 1 << 18
+Part = TypeVar("Part", Series, UpdateBlock)
+
+_LARGE_PART = 1 << 18
 
 
 class Source:
-    """One of our writers, or one event file of another tool. Streams are read when asked for."""
+    """One of our writers, or one event file of another tool. Its run decides when it is read."""
 
-    def __init__(self, store: Store, writer: str | None, decoder: ScalarDecoder) -> None:
-        self.attempt = None if writer is None else layout.attempt_of(writer)
+    def __init__(self, store: Store, writer: str | None, *, is_trial: bool) -> None:
+        self.attempt = layout.attempt_of(writer)
+        self.is_trial = is_trial
+        """It holds only the results that ``add_hparams`` put in a folder of their own."""
         self.manifest: Manifest | None = None
-        self._store, self._decoder = store, decoder
+        self.tails: dict[str, dict[str, Tail]] = {"events": {}, "tables": {}}
+
+        self.scalars: dict[str, list[Series]] = defaultdict(list)
+        self.media: dict[str, list[StoredMedia]] = defaultdict(list)
+        self.hparams: dict[str, Any] = {}
+        self.restart_step: int | None = None
+        self.first_time, self.last_time = math.inf, -math.inf
+
+        self.updates: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
+        self.rows: list[TensorStats | NonFinite | Finding] = []
+
+        self._store = store
         self._manifest_entry: Entry | None = None
         self._manifest_damage: list[str] = []
-        self._sizes: dict[str, dict[str, int]] = {"events": {}, "tables": {}}
-        self._tails: dict[str, Tail] = {}
-        self._scalars: dict[str, GrowingSeries] = defaultdict(GrowingSeries)
-        self._blocks: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
-        self._rows: list[TensorStats | NonFinite | Finding] = []
 
     def add_file(self, path: str, file: RunFile, entry: Entry, where: str) -> None:
         if file.kind != "manifest":
-            self._sizes[file.kind][path] = entry.size
+            self.tails[file.kind].setdefault(path, Tail(self._store, path, entry)).listed = entry
         elif entry != self._manifest_entry:
             try:
                 self.manifest = manifest.decode(self._store.read(path), where)
-                self._manifest_entry, self._manifest_damage = entry, []
+                self._manifest_damage = []
             except NewerFormatError:
                 raise
             except FormatError as error:
                 self._manifest_damage = [f"{path} could not be read: {error}"]
+            self._manifest_entry = entry
 
-    def scalars(self) -> dict[str, GrowingSeries]:
-        self._catch_up("events", self._take_event)
-        return self._scalars
+    def read_events(self, tail: Tail, scanner: EventScanner) -> None:
+        tail.read(partial(self._take_events, scanner, tail.path))
 
-    def updates(self) -> list[list[UpdateBlock]]:
-        """For each set of parameters, its blocks in the order they were written."""
-        self._catch_up("tables", self._take_batch)
-        return list(self._blocks.values())
-
-    def rows(self) -> list[TensorStats | NonFinite | Finding]:
-        self._catch_up("tables", self._take_batch)
-        return self._rows
+    def read_tables(self, tail: Tail) -> None:
+        tail.read(self._take_tables)
 
     def damage(self) -> list[str]:
         """What was unreadable in the streams that have been read so far."""
         notes = list(self._manifest_damage)
-        for tail in self._tails.values():
+        for tail in (*self.tails["events"].values(), *self.tails["tables"].values()):
             if spans := tail.damage:
                 size = sum(span.end - span.start for span in spans)
                 more = f" and in {len(spans) - 1} more places" if len(spans) > 1 else ""
@@ -69,26 +78,43 @@ class Source:
                 )
         return notes
 
-    def _catch_up(self, kind: str, take: Callable[[bytes], None]) -> None:
-        for path, size in sorted(self._sizes[kind].items()):
-            if path not in self._tails:
-                self._tails[path] = Tail(self._store, path)
-            self._tails[path].read(size, take)
+    def _take_events(
+        self, scanner: EventScanner, path: str, data: bytes, offset: int
+    ) -> tuple[int, list[Span]]:
+        events = scanner.scan(data)
+        for tag, points in events.scalars.items():
+            series = Series(*(points[name].copy() for name in ("step", "wall_time", "value")))
+            _append(self.scalars[tag], series, lambda part: len(part.steps))
+        for tag, kind, step, wall_time, payload, position in events.media:
+            record = Span(*(offset + each for each in framing.record_around(payload)))
+            stored = StoredMedia(tag, kind, step, wall_time, self._store, path, record, position)
+            self.media[tag].append(stored)
+        self.hparams |= events.hparams
+        if self.restart_step is None:
+            self.restart_step = events.restart_step
+        if self.first_time == math.inf:
+            self.first_time = events.first_time
+        self.last_time = max(self.last_time, events.last_time)
+        return events.consumed, events.damage
 
-    def _take_event(self, payload: bytes) -> None:
-        for scalar in self._decoder.decode(payload):
-            self._scalars[scalar.tag].append(scalar)
+    def _take_tables(self, data: bytes, offset: int) -> tuple[int, list[Span]]:
+        payloads, damage, consumed = framing.scan(data)
+        for payload in payloads:
+            try:
+                rows = tables.decode(data[payload.start : payload.end])
+            except FormatError:
+                damage.append(framing.record_around(payload))
+                continue
+            for row in rows:
+                if isinstance(row, UpdateBlock):
+                    _append(self.updates[row.parameters], row, lambda part: part.flags.size)
+                else:
+                    self.rows.append(row)
+        return consumed, damage
 
-    def _take_batch(self, payload: bytes) -> None:
-        for row in tables.decode(payload):
-            if isinstance(row, UpdateBlock):
-                _append(self._blocks[row.parameters], row)
-            else:
-                self._rows.append(row)
 
-
-def _append(blocks: list[UpdateBlock], block: UpdateBlock) -> None:
-    """A long run has a batch for every second. Merge like sizes, so that few blocks are left."""
-    while blocks and blocks[-1].flags.size <= min(block.flags.size, _BLOCK_CELLS):
-        block = UpdateBlock.join([blocks.pop(), block])
-    blocks.append(block)
+def _append(parts: list[Part], part: Part, size: Callable[[Part], int]) -> None:
+    """A long run has a part for every second. Merge like sizes, so that few are left."""
+    while parts and size(parts[-1]) <= min(2 * size(part), _LARGE_PART):
+        part = part.join([parts.pop(), part])
+    parts.append(part)

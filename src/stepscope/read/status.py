@@ -9,14 +9,15 @@ from stepscope.formats.process import is_dead
 Status: TypeAlias = Literal["running", "finished", "failed", "lost", "unknown"]
 
 LOST_AFTER = 60.0
-"""Seconds without a heartbeat. Long enough for a slow disk, and for clocks that disagree."""
+"""Seconds beyond two missed heartbeats: enough for a slow disk, and for clocks that disagree."""
 
 
 def status_of(manifest: Manifest | None) -> Status:
     if manifest is None:
         return "unknown"
     if manifest.status == "running" and (
-        time.time() - manifest.heartbeat > LOST_AFTER or is_dead(manifest.process)
+        time.time() - manifest.heartbeat > LOST_AFTER + 2 * manifest.heartbeat_interval
+        or is_dead(manifest.process)
     ):
         return "lost"
     return manifest.status

@@ -1,46 +1,61 @@
 """Following one growing file of framed records."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
-from stepscope.errors import FormatError
-from stepscope.formats import framing
 from stepscope.formats.framing import Span
-from stepscope.storage.store import Store
+from stepscope.storage.store import OVERLAP, Entry, Store
 
-_CHUNK = 16 << 20
+_CHUNK = 8 << 20
+
+Take: TypeAlias = Callable[[bytes, int], tuple[int, list[Span]]]
+"""Given bytes and their offset in the file, says how many it consumed and which were damaged."""
+
+
+class ReplacedError(Exception):
+    """The file no longer begins with what was read from it."""
 
 
 class Tail:
     """Reads each byte once. An unfinished last record is left for the next time."""
 
-    def __init__(self, store: Store, path: str) -> None:
-        self.path = path
-        self.size = 0
-        """How much of the file has been seen."""
+    def __init__(self, store: Store, path: str, listed: Entry) -> None:
+        self.path, self.listed = path, listed
         self.damage: list[Span] = []
         self._store = store
+        self._read: Entry | None = None
         self._offset = 0
+        self._last_bytes = b""
+        self._fetched: tuple[int, bytes] | None = None
 
-    def read(self, size: int, take: Callable[[bytes], None]) -> None:
-        """Pass on each new payload. One that ``take`` refuses with ``FormatError`` is damage."""
+    @property
+    def is_behind(self) -> bool:
+        return self._read != self.listed
+
+    def prefetch(self) -> None:
+        """Get the next chunk, which can be done for many files at once."""
+        self._fetched = self._fetch(_CHUNK)
+
+    def read(self, take: Take) -> None:
         want = _CHUNK
-        while self.size < size:
-            start, end = self._offset, min(size, self._offset + want)
-            data = self._store.read(self.path, start, end)
-            found = framing.scan(data)
-            damage = found.damage
-            for payload in found.payloads:
-                try:
-                    take(data[payload.start : payload.end])
-                except FormatError:
-                    first = payload.start - framing.HEADER_SIZE
-                    damage.append(
-                        Span(first, first + framing.OVERHEAD + payload.end - payload.start)
-                    )
+        while self.is_behind:
+            (end, data), self._fetched = self._fetched or self._fetch(want), None
+            if not data.startswith(self._last_bytes):
+                raise ReplacedError
+            data = data[len(self._last_bytes) :]
+            consumed, damage = take(data, self._offset)
             for span in sorted(damage):
-                self._note(Span(start + span.start, start + span.end))
-            self._offset, self.size = start + found.consumed, end
-            want = _CHUNK if found.consumed else 2 * want  # a record longer than one chunk
+                self._note(Span(self._offset + span.start, self._offset + span.end))
+            self._offset += consumed
+            self._last_bytes = (self._last_bytes + data[max(consumed - OVERLAP, 0) : consumed])[
+                -OVERLAP:
+            ]
+            self._read = self.listed if end == self.listed.size else None
+            want = _CHUNK if consumed else 2 * want  # a record longer than one chunk
+
+    def _fetch(self, want: int) -> tuple[int, bytes]:
+        end = min(self.listed.size, self._offset + want)
+        return end, self._store.read(self.path, self._offset - len(self._last_bytes), end)
 
     def _note(self, span: Span) -> None:
         if self.damage and self.damage[-1].end >= span.start:

@@ -1,8 +1,8 @@
 """The list of what a recorder failed to record."""
 
 from stepscope.formats.plain import text
+from stepscope.notices import notify
 from stepscope.record.clock import StepClock
-from stepscope.record.notices import notify
 from stepscope.records import Gap
 
 _MAX_GAPS = 50

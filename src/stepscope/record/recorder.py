@@ -1,29 +1,37 @@
 """The object that a training script holds."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from stepscope.errors import StepscopeError, describe
-from stepscope.formats.plain import text
 from stepscope.formats.tfevents import to_float32
+from stepscope.media import Loggable
+from stepscope.notices import notify
 from stepscope.record import lifetime
 from stepscope.record.adapter import Frameworks, Later, Watcher
-from stepscope.record.notices import notify
-from stepscope.record.values import as_step
-from stepscope.record.writer import Writer
-from stepscope.records import Scalar
+from stepscope.record.values import as_step, as_tag, weight_of
+from stepscope.record.writer import RECORD_BYTES, Writer
+from stepscope.records import Media, MediaData, Scalar
+
+_Value: TypeAlias = float | Later[float] | MediaData
 
 
 class Recorder:
     """Records one attempt at a run. ``stepscope.start`` makes it."""
 
-    def __init__(self, uri: str, writer: Writer | None, frameworks: Frameworks) -> None:
+    def __init__(
+        self,
+        uri: str,
+        writer: Writer | None,
+        frameworks: Frameworks,
+        writer_for_child: Callable[[int], Writer] | None = None,
+    ) -> None:
         self.uri = uri
         """Where the run is."""
-        self._writer = writer
+        self._writer, self._writer_for_child = writer, writer_for_child
         self._frameworks = frameworks
         self._watchers: dict[Callable[[Writer], Watcher], Watcher] = {}
         self._pid = os.getpid()
@@ -45,7 +53,7 @@ class Recorder:
             self._watchers[kind].watch(model, optimizer, scaler)
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
-        """Record numbers by tag, under the current step or the one given.
+        """Record numbers and ``stepscope.media`` by tag, under the current step or the one given.
 
         This never raises. A bad value is reported once and left out, and the others are kept.
         """
@@ -56,9 +64,9 @@ class Recorder:
                 writer.gaps.report("a call to log()", describe(error))
 
     def flush(self) -> None:
-        """Return once everything recorded so far is on disk."""
-        if not self._closed and (writer := self._open_writer()):
-            writer.flush()
+        """Return once everything so far is on this machine's disk, and start its upload."""
+        if self._writer and not self._closed and self._pid == os.getpid():
+            self._writer.flush()
 
     def close(self) -> None:
         """Write what is left, mark the run as finished, and remove every hook and thread."""
@@ -83,21 +91,37 @@ class Recorder:
         return Recorder, (self.uri, None, self._frameworks)
 
     def _open_writer(self) -> Writer | None:
-        if not self._closed and self._pid == os.getpid():
-            return self._writer
-        if self._writer and not self._has_complained:
-            self._has_complained = True
-            why = "is closed" if self._closed else "belongs to another process"
-            notify(f"ignoring a call: the recorder of {self.uri} {why}.")
-        return None
+        if self._closed:
+            if self._writer and not self._has_complained:
+                self._has_complained = True
+                notify(f"ignoring a call: the recorder of {self.uri} is closed.")
+            return None
+        if self._pid != os.getpid():
+            self._adopt_in_child()
+        return self._writer
+
+    def _adopt_in_child(self) -> None:
+        """A forked child has no writing thread, and must not touch its parent's files."""
+        parent, self._writer, self._watchers, self._pid = self._writer, None, {}, os.getpid()
+        if parent and self._writer_for_child:
+            try:
+                self._writer = self._writer_for_child(parent.clock.step)
+                self._cancel_exit = lifetime.at_exit(self._close)
+            except Exception as error:
+                notify(f"{error} This child process will record nothing.")
 
     def _log(self, writer: Writer, values: Mapping[str, Any], step: int | None) -> None:
         if not hasattr(values, "items"):
             raise TypeError('it takes a mapping, as in log({"loss": loss})')
-        numbers: dict[str, float | Later[float]] = {}
+        taken: dict[str, _Value] = {}
+        size = 0
         for tag, value in values.items():
             try:
-                numbers[_as_tag(tag)] = self._frameworks.read_number(value)
+                if isinstance(value, Loggable):
+                    taken[as_tag(tag)] = data = value.encode()
+                    size += weight_of(data) // RECORD_BYTES
+                else:
+                    taken[as_tag(tag)] = self._frameworks.read_number(value)
             except Exception as error:
                 writer.gaps.report(f"a value of {tag!r}", str(error))
         if step is not None:
@@ -106,9 +130,9 @@ class Recorder:
             except (TypeError, ValueError) as error:
                 writer.gaps.report("the step given to log()", f"{error}; using the current step")
                 step = None
-        if numbers:
-            at, now = writer.clock.place(numbers, step), writer.clock.now()
-            writer.submit(partial(_scalars, at, now, numbers), len(numbers))
+        if taken:
+            at, now = writer.clock.place(taken, step), writer.clock.now()
+            writer.submit(partial(_records, at, now, taken), len(taken) + size)
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed:
@@ -122,14 +146,9 @@ class Recorder:
             self._writer.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
 
 
-def _scalars(step: int, wall_time: float, numbers: dict[str, float | Later[float]]) -> list[Scalar]:
-    return [
-        Scalar(step, wall_time, tag, to_float32(number() if callable(number) else number))
-        for tag, number in numbers.items()
-    ]
-
-
-def _as_tag(tag: object) -> str:
-    if not isinstance(tag, str) or not tag:
-        raise TypeError("a tag must be a string with something in it")
-    return tag if type(tag) is str and tag.isascii() else text(tag)
+def _records(step: int, wall_time: float, values: dict[str, _Value]) -> Iterator[Scalar | Media]:
+    for tag, value in values.items():
+        if isinstance(value, str | tuple):
+            yield Media(step, wall_time, tag, value)
+        else:
+            yield Scalar(step, wall_time, tag, to_float32(value() if callable(value) else value))

@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.formats.plain import text
+from stepscope.records import MediaData
+
 MAX_STEP = 2**62
+
+_HINT = " (stepscope.media has wrappers for text, images and histograms)"
 
 
 def as_number(value: Any) -> float:
@@ -18,7 +23,7 @@ def as_number(value: Any) -> float:
         require_one_value(value)
         value = np.asarray(value).reshape(())[()]
     if isinstance(value, str | bytes | np.complexfloating) or not hasattr(value, "__float__"):
-        raise TypeError(f"{reprlib.repr(value)} is not a number")
+        raise TypeError(f"{reprlib.repr(value)} is not a number{_HINT}")
     try:
         return float(value)
     except OverflowError:
@@ -27,7 +32,23 @@ def as_number(value: Any) -> float:
 
 def require_one_value(array: Any) -> None:
     if math.prod(array.shape) != 1:
-        raise TypeError(f"an array of shape {tuple(array.shape)} is not a number")
+        raise TypeError(f"an array of shape {tuple(array.shape)} is not a number{_HINT}")
+
+
+def as_tag(tag: object) -> str:
+    if type(tag) is str and tag and tag.isascii():
+        return tag
+    if not isinstance(tag, str) or not tag:
+        raise TypeError("a tag must be a string with something in it")
+    return text(tag)
+
+
+def weight_of(data: MediaData) -> int:
+    """About how many bytes it holds."""
+    if isinstance(data, str):
+        return len(data)
+    fields = (field for field in data if isinstance(field, tuple))
+    return sum(len(item) if isinstance(item, bytes) else 32 for field in fields for item in field)
 
 
 def as_step(step: Any) -> int:

@@ -1,8 +1,11 @@
 """A background thread behind a bounded queue."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from stepscope.notices import notify
 
 T = TypeVar("T")
 
@@ -12,6 +15,8 @@ INTERVAL = 1.0
 """Seconds between the thread's rounds."""
 PATIENCE = 2.0
 """Seconds that a full queue may hold up its producer before the thread counts as stuck."""
+TIMEOUT = 30.0
+"""Seconds that ``flush`` and ``stop`` wait for a disk that does not answer."""
 
 
 class Worker(Generic[T]):
@@ -21,8 +26,11 @@ class Worker(Generic[T]):
     has waited in vain is refused without waiting, until the thread moves again.
     """
 
-    def __init__(self, handle: Callable[[list[T], bool], None], finish: Callable[[], None]) -> None:
-        self._handle, self._finish = handle, finish
+    def __init__(
+        self, handle: Callable[[list[T], bool], None], finish: Callable[[], None], place: str
+    ) -> None:
+        self._handle, self._finish, self._place = handle, finish, place
+        self._pid = os.getpid()
         # Reentrant, because a signal handler may log or close while its own thread is in put().
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -35,6 +43,8 @@ class Worker(Generic[T]):
 
     def put(self, item: T, size: int) -> bool:
         """Queue an item of about ``size`` bytes. False if it had to be dropped."""
+        if self._pid != os.getpid():  # a forked child has the queue and its lock, but no thread
+            return True
         with self._lock:
             if self._size >= CAPACITY and not self._stuck:
                 self._stuck = not self._changed.wait_for(lambda: self._size < CAPACITY, PATIENCE)
@@ -46,26 +56,27 @@ class Worker(Generic[T]):
                 self._changed.notify_all()
             return True
 
-    def flush(self, timeout: float) -> bool:
+    def flush(self) -> bool:
         """Wait until everything put so far has been handled. False if that took too long."""
         with self._lock:
             self._requests += 1
             request = self._requests
             self._changed.notify_all()
             if threading.current_thread() is self._thread:  # a rule; the next round will do it
+                return False
+            if self._changed.wait_for(lambda: self._served >= request, TIMEOUT):
                 return True
-            return self._changed.wait_for(lambda: self._served >= request, timeout)
+        notify(f"gave up waiting after {TIMEOUT:g} s: the disk is not answering for {self._place}.")
+        return False
 
-    def stop(self, timeout: float) -> bool:
-        """Handle what is left, finish, and end the thread. False if that took too long."""
+    def stop(self) -> None:
+        """Handle what is left, finish, and end the thread."""
         with self._lock:
             self._stopping = True
             # Waiting here lets go of the lock, however often an interrupted put() has taken it.
-            if not self.flush(timeout):
-                return False
-        if threading.current_thread() is not self._thread:
-            self._thread.join(timeout)
-        return True
+            finished = self.flush()
+        if finished:
+            self._thread.join(TIMEOUT)
 
     def _has_work(self) -> bool:
         return self._requests > self._served or self._size >= CAPACITY // 8

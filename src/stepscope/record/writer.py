@@ -3,64 +3,83 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from functools import partial
 from typing import TypeAlias
 
 from stepscope.errors import describe
+from stepscope.formats import hparams, layout, tables, tfevents
+from stepscope.formats import manifest as manifests
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.plain import text
+from stepscope.notices import notify
 from stepscope.record.clock import StepClock
-from stepscope.record.files import MAX_UNWRITTEN, RunFiles
 from stepscope.record.gaps import Gaps
-from stepscope.record.notices import notify
 from stepscope.record.worker import Worker
-from stepscope.records import Finding, Record
+from stepscope.records import Finding, Media, Record
 from stepscope.rules import Rule
 from stepscope.rules.base import NOT_MEASURED
 from stepscope.rules.diagnosis import Diagnosis
 from stepscope.storage.local import reason
+from stepscope.storage.outbox import MAX_UNWRITTEN, Outbox
 
-Pending: TypeAlias = Callable[[], Iterable[Record]]
+Pending: TypeAlias = Callable[[], Iterable[Record | Media]]
 """Records that are finished on the background thread, once a device has delivered its numbers."""
 
 HEARTBEAT = 5.0
-TIMEOUT = 30.0
-"""Seconds that ``flush`` and ``close`` wait for a disk that does not answer."""
+RECORD_BYTES = 256
 
 _ALL = "all of the run"
-_RECORD_BYTES = 256
 _MAX_ERROR, _MAX_TRACEBACK = 1000, 16_000
 
 
 class Writer:
-    """One process's part of a run. Nothing here raises, once it is made."""
+    """One process's part of a run. Nothing here raises, once it is made.
 
-    def __init__(self, root: Path, manifest: Manifest, rules: Iterable[Rule]) -> None:
+    The attempt's own writer ``leads``. That of a forked child only adds records to the attempt.
+    """
+
+    def __init__(
+        self, outbox: Outbox, manifest: Manifest, rules: Iterable[Rule], *, leads: bool = True
+    ) -> None:
         self.clock = StepClock(manifest.first_step)
         self.gaps = Gaps(self.clock)
-        self._root, self._manifest = root, manifest
-        self._files = RunFiles(root, manifest)
+        self._outbox, self._manifest, self._leads = outbox, manifest, leads
+        self._name = layout.new_writer(manifest.attempt, manifest.started)
+        events = partial(layout.events_path, self._name, started=manifest.started)
+        self._events = outbox.stream(events, tfevents.header)
+        self._tables = outbox.stream(partial(layout.tables_path, self._name))
         self._diagnosis = Diagnosis(rules, self._rule_failed)
         self._error: BaseException | None = None
         self._has_dropped = False
-        self._worker = Worker(self._round, self._finish)
+        self._news: object = None
+        if leads:
+            self._begin_attempt()
+        outbox.start()
+        self._worker = Worker(self._round, self._finish, outbox.uri)
 
     def submit(self, pending: Pending, records: int) -> None:
         """Queue about this many records."""
-        if not self._worker.put(pending, (records + 2) * _RECORD_BYTES):
+        if not self._worker.put(pending, (records + 2) * RECORD_BYTES):
             self.gaps.report("some steps", "the disk or a rule stopped answering")
 
     def flush(self) -> None:
-        if not self._worker.flush(TIMEOUT):
-            notify(f"flush() gave up after {TIMEOUT:.0f} s: {self._root} is not answering.")
+        self._worker.flush()
 
     def close(self, error: BaseException | None) -> None:
         self._error = error
-        if not self._worker.stop(TIMEOUT):
-            notify(f"close() gave up after {TIMEOUT:.0f} s: {self._root} is not answering.")
+        self._worker.stop()
+        self._outbox.close()
+
+    def _begin_attempt(self) -> None:
+        self._manifest.heartbeat_interval = self._outbox.heartbeat_interval
+        self._beat()
+        step, now = self._manifest.first_step, time.time()
+        self._events.unwritten += tfevents.restart(step, now)
+        if values := dict(hparams.flatten(self._manifest.config)):
+            self._events.unwritten += tfevents.summary(step, now, hparams.session_start(values))
 
     def _round(self, queued: list[Pending], urgent: bool) -> None:
-        records: list[Record] = []
+        records: list[Record | Media] = []
         for pending in queued:
             try:
                 records.extend(pending())
@@ -70,38 +89,43 @@ class Writer:
         if records or urgent or time.time() - self._manifest.heartbeat >= HEARTBEAT:
             self._guard(self._beat)
         self._store(records)
-        self._publish(self._diagnosis.observe(records))
+        self._publish(self._diagnosis.observe(r for r in records if not isinstance(r, Media)))
         if urgent:
-            self._files.sync()
+            self._outbox.flush()
 
     def _finish(self) -> None:
         self._publish(self._diagnosis.finish())
+        self._outbox.seal()
         self._manifest.status = "failed" if self._error else "finished"
         if self._error:
             self._manifest.error = text(describe(self._error))[:_MAX_ERROR]
             lines = traceback.format_exception(self._error)
             self._manifest.traceback = text("".join(lines))[-_MAX_TRACEBACK:]
             self._error = None  # its frames hold the job's tensors
-        if not (self._files.unwritten or self._has_dropped):
-            self.gaps.withdraw(_ALL)  # the disk came back in time
-        if self._files.unwritten:
+        if self._outbox.unwritten:
             self._manifest.traceback = None  # the little room that is left is for the gaps
+        elif not self._has_dropped:
+            self.gaps.withdraw(_ALL)  # the disk came back in time
         self._guard(self._beat)
-        self._files.close()
 
     def _beat(self) -> None:
-        self._manifest.heartbeat = time.time()
-        self._manifest.last_step = self.clock.last_step
-        self._manifest.own_counters = sorted(self.clock.own_counters.copy())
-        self._manifest.gaps = self.gaps.all()
-        self._files.write_manifest(self._manifest)
+        manifest = self._manifest
+        manifest.heartbeat = time.time()
+        manifest.last_step = self.clock.last_step
+        manifest.own_counters = sorted(self.clock.own_counters.copy())
+        manifest.gaps = self.gaps.all()
+        before, self._news = self._news, (manifest.status, manifest.own_counters, manifest.gaps)
+        if self._leads:
+            path, data = layout.manifest_path(self._name), manifests.encode(manifest)
+            self._outbox.put_status(path, data, routine=before == self._news)
 
-    def _store(self, records: Sequence[Record | Finding]) -> None:
-        if self._files.unwritten >= MAX_UNWRITTEN:
+    def _store(self, records: Sequence[object]) -> None:
+        if self._outbox.unwritten >= MAX_UNWRITTEN:
             self._has_dropped |= bool(records)
         elif records:
-            self._guard(lambda: self._files.add(records))
-        self._guard(self._files.write)
+            self._guard(lambda: self._events.unwritten.extend(tfevents.encode(records)))
+            self._guard(lambda: self._tables.unwritten.extend(tables.encode(records)))
+        self._guard(self._outbox.write)
 
     def _publish(self, findings: list[Finding]) -> None:
         if findings := [finding for finding in findings if finding.rule != NOT_MEASURED]:
@@ -116,6 +140,6 @@ class Writer:
         try:
             action()
         except OSError as error:
-            self.gaps.report(_ALL, f"writing to {self._root} failed: {reason(error)}")
+            self.gaps.report(_ALL, f"writing to {self._outbox.root} failed: {reason(error)}")
         except Exception as error:
             self.gaps.report("some records", describe(error))

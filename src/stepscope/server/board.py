@@ -10,36 +10,36 @@ from stepscope.api.checking import diagnose, stored_findings
 from stepscope.charts.figure import RUN_COLOURS, Figure
 from stepscope.charts.layers import gradient_heatmap
 from stepscope.charts.scalars import Curve, scalar_figure
-from stepscope.errors import NotFoundError, StorageError
+from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.formats.plain import plain
 from stepscope.read.contents import RunContents
 from stepscope.read.downsample import gradient_grid
 from stepscope.read.logdir import Logdir
 from stepscope.records import Finding
 from stepscope.rules import default_rules
+from stepscope.storage.parallel import in_parallel
 
 _FRESH_FOR = 0.5
+_REMOTE_FRESH_FOR = 3.0  # each listing is billed
 
 
 class Board:
     def __init__(self, logdir: Logdir) -> None:
         self._logdir = logdir
         self._lock = threading.Lock()
-        self._listed = -_FRESH_FOR
+        self._fresh_for = _REMOTE_FRESH_FOR if "://" in logdir.uri else _FRESH_FOR
+        self._listed = -self._fresh_for
         self._colours: dict[str, str] = {}
         self._findings: dict[str, tuple[RunContents, int, list[Finding]]] = {}
 
     def runs(self) -> dict[str, Any]:
         with self._lock:
             self._refresh()
-            problems = {name: str(error) for name, error in self._logdir.unreadable.items()}
-            runs = []
-            for name, run in self._logdir.runs.items():
-                try:
-                    runs.append(self._describe(run))
-                except StorageError as error:
-                    problems[name] = str(error)
-            return {"logdir": self._logdir.uri, "runs": runs, "problems": [*problems.values()]}
+            problems = [str(error) for error in self._logdir.unreadable.values()]
+            described = in_parallel(self._describe_or_explain, self._logdir.runs.values())
+            runs = [each for each in described if isinstance(each, dict)]
+            problems += [each for each in described if isinstance(each, str)]
+            return {"logdir": self._logdir.uri, "runs": runs, "problems": problems}
 
     def scalar_figure(self, names: Sequence[str], tag: str, width: int) -> Figure:
         with self._lock:
@@ -58,7 +58,7 @@ class Board:
         return gradient_heatmap(grid, findings) if grid else None
 
     def _refresh(self) -> None:
-        if time.monotonic() - self._listed >= _FRESH_FOR:
+        if time.monotonic() - self._listed >= self._fresh_for:
             self._logdir.refresh()
             self._listed = time.monotonic()
             for name in self._logdir.runs:
@@ -76,6 +76,12 @@ class Board:
             findings = stored_findings(run) if running else diagnose(run, default_rules())
             self._findings[run.name] = (run, run.revision, findings)
         return self._findings[run.name][2]
+
+    def _describe_or_explain(self, run: RunContents) -> dict[str, Any] | str:
+        try:
+            return self._describe(run)
+        except StepscopeError as error:
+            return str(error)
 
     def _describe(self, run: RunContents) -> dict[str, Any]:
         return {

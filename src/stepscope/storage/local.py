@@ -1,12 +1,15 @@
 """A folder on this machine as a store."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stepscope.errors import NotFoundError, StorageError
+from stepscope.errors import NotFoundError, StepscopeError, StorageError
 from stepscope.storage.store import Entry
+
+CHUNK = 32 << 20
 
 
 class LocalStore:
@@ -26,13 +29,50 @@ class LocalStore:
         except OSError as error:
             raise StorageError(f"Cannot open {self.uri}: {reason(error)}.") from None
 
+    def entry(self, path: str) -> Entry | None:
+        with suppress(OSError):
+            return _entry((self.root / path).stat())
+        return None
+
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        with self._explained("read", path), (self.root / path).open("rb") as file:
+            file.seek(start)
+            return file.read(-1 if end is None else max(end - start, 0))
+
+    def chunks(self, path: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """One version of a file, as far as it went when this began, in pieces of bounded size."""
+        with self._explained("read", path), (self.root / path).open("rb") as file:
+            end = os.fstat(file.fileno()).st_size if end is None else end
+            file.seek(start)
+            for offset in range(start, end, CHUNK):
+                yield file.read(min(CHUNK, end - offset))
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        target = self.root / path
+        # TensorBoard would take the draft for an event file if it had "tfevents" in its name.
+        draft = target.with_name(f".stepscope-{zlib.crc32(os.fsencode(path)):08x}.tmp")
+        with self._explained("write", path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    file.writelines(chunks)
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def append(self, path: str, offset: int, chunks: Iterable[bytes]) -> None:
+        with self._explained("write", path), (self.root / path).open("r+b") as file:
+            file.seek(offset)
+            file.writelines(chunks)
+
+    @contextmanager
+    def _explained(self, action: str, path: str) -> Iterator[None]:
         try:
-            with (self.root / path).open("rb") as file:
-                file.seek(start)
-                return file.read(-1 if end is None else end - start)
+            yield
+        except StepscopeError:
+            raise
         except OSError as error:
-            raise StorageError(f"Cannot read {self.uri}/{path}: {reason(error)}.") from None
+            raise StorageError(f"Cannot {action} {self.uri}/{path}: {reason(error)}.") from None
 
 
 def reason(error: OSError) -> str:
@@ -52,6 +92,8 @@ def _walk(folder: str, prefix: str, parents: frozenset[str]) -> Iterator[tuple[s
                 if entry.is_dir():
                     yield from _walk(entry.path, f"{prefix}{entry.name}/", parents | {real})
                 elif entry.is_file():
-                    stat = entry.stat()
-                    stamp = f"{stat.st_ino}-{stat.st_mtime_ns}"
-                    yield prefix + entry.name, Entry(stat.st_size, stamp)
+                    yield prefix + entry.name, _entry(entry.stat())
+
+
+def _entry(stat: os.stat_result) -> Entry:
+    return Entry(stat.st_size, f"{stat.st_ino}-{stat.st_mtime_ns}", stat.st_mtime)

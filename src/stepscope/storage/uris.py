@@ -4,23 +4,35 @@ import os
 import re
 from pathlib import Path
 from typing import TypeAlias
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from stepscope.errors import StorageError
+from stepscope.storage.cache import CachedStore
 from stepscope.storage.local import LocalStore
+from stepscope.storage.store import Store
 
 Uri: TypeAlias = str | os.PathLike[str]
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+)://")
+_BUCKET_AS_PATH = re.compile(r"^(s3|gs|gcs|az|abfs|oci):/(?!/)")  # what pathlib makes of a URI
 
 
-def open_store(uri: Uri) -> LocalStore:
-    """The store for a path or a ``file://`` URI. Nothing is read yet."""
+def open_store(uri: Uri) -> Store:
+    """The store for a path or any fsspec URI. Nothing is read yet."""
     text = os.fspath(uri)
     if not text:
         raise StorageError("Cannot open an empty path. Name a folder, or '.' for this one.")
+    text = _BUCKET_AS_PATH.sub(r"\1://", text)
     if scheme := _SCHEME.match(text):
+        rest = text[scheme.end() :]
         if scheme[1].lower() != "file":
-            raise StorageError(f"Cannot open {text}: only local folders are supported.")
-        text = re.sub(r"^/(?=[A-Za-z]:)", "", unquote(urlsplit(text).path))
+            from stepscope.storage.drivers import connect  # a local run never loads fsspec
+
+            return connect(f"{scheme[1].lower()}://{rest.rstrip('/')}")
+        text = re.sub(r"^localhost(?=/)|^/(?=[A-Za-z]:)", "", unquote(rest))
     return LocalStore(Path(text).expanduser())
+
+
+def open_for_reading(uri: Uri) -> Store:
+    store = open_store(uri)
+    return store if isinstance(store, LocalStore) else CachedStore(store)

@@ -1,4 +1,4 @@
-"""How a recorder speaks to its user."""
+"""How background work speaks to its user."""
 
 import sys
 from contextlib import suppress

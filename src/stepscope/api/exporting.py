@@ -1,0 +1,47 @@
+"""What ``stepscope export`` does."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from stepscope.errors import NotFoundError
+from stepscope.formats.exports import Rows
+from stepscope.read.contents import RunContents
+from stepscope.read.history import History
+from stepscope.read.logdir import Logdir
+from stepscope.read.run import warn_about
+from stepscope.storage.parallel import in_parallel
+from stepscope.storage.uris import Uri, open_for_reading
+
+
+def select(
+    logdir: Uri, runs: Sequence[str], tags: Sequence[str], history: History
+) -> Iterator[Rows]:
+    """The chosen scalars, a series at a time. A choice that matches nothing raises at once."""
+    found = Logdir(open_for_reading(logdir))
+    found.refresh()
+    every = {run.name: run for run in found.require_runs()}
+    chosen = [every[name] for name in _matching(runs, every, "run", found.uri)]
+    known = [tag for each in in_parallel(RunContents.tags, chosen) for tag in each]
+    return _rows(chosen, set(_matching(tags, known, "tag", found.uri)), history)
+
+
+def _rows(runs: list[RunContents], tags: set[str], history: History) -> Iterator[Rows]:
+    for run in runs:
+        for tag in run.tags():
+            if tag in tags:
+                yield Rows(run.name, tag, *run.series(tag, history))
+        warn_about(run, history)
+
+
+def _matching(patterns: Sequence[str], names: Iterable[str], noun: str, uri: str) -> list[str]:
+    """Only ``*`` is special, since names hold brackets and question marks as they hold letters."""
+    names = list(dict.fromkeys(names))
+    chosen = set() if patterns else set(names)
+    for pattern in patterns:
+        regex = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)
+        matches = [pattern] if pattern in names else list(filter(regex.fullmatch, names))
+        if not matches:
+            some = ", ".join(map(repr, names[:5])) or "none"
+            raise NotFoundError(f"No {noun} in {uri} matches {pattern!r}. It has: {some}.")
+        chosen.update(matches)
+    return [name for name in names if name in chosen]

@@ -1,0 +1,149 @@
+"""``stepscope.sync``."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+from stepscope.errors import NotFoundError, RefusedError, StorageError, describe
+from stepscope.notices import notify
+from stepscope.record import lifetime
+from stepscope.storage import settings
+from stepscope.storage.copying import Copier
+from stepscope.storage.local import LocalStore
+from stepscope.storage.retries import persist
+from stepscope.storage.spool import Spool
+from stepscope.storage.store import Store
+from stepscope.storage.uris import Uri, open_store
+
+FOLLOW_INTERVAL = 2.0
+
+
+class Sync:
+    """What a ``sync`` has copied so far. One that follows goes on until it is closed."""
+
+    def __init__(self) -> None:
+        self.files = 0
+        self.bytes = 0
+        self._lock = threading.Lock()
+        self._planned = 0
+        self._on_progress: Callable[[], None] = lambda: None
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def close(self) -> None:
+        """Stop following, after one last pass. It waits as long as a recorder's ``close`` does."""
+        if thread := self._thread:
+            self._thread = None
+            self._cancel_exit()
+            self._stopping.set()
+            thread.join(settings.close_timeout())
+            if thread.is_alive():
+                notify("sync had not finished in time. Run it again to copy the rest.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _advance(self, done: int, planned: int) -> None:
+        with self._lock:
+            self.bytes += done
+            self._planned += planned
+            self._on_progress()
+
+    @contextmanager
+    def _progress_bar(self) -> Iterator[None]:
+        columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn())
+        shown = sys.stderr is not None and sys.stderr.isatty()
+        with Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
+            task = bar.add_task("", total=None)
+            self._on_progress = lambda: bar.update(task, completed=self.bytes, total=self._planned)
+            yield
+
+    def _copy(self, copier: Copier, *, thrifty: bool = False) -> None:
+        self.files += copier.run(thrifty=thrifty)
+
+    def _deliver(self, spool: Spool, store: Store) -> None:
+        if spool.claim():
+            self._advance(0, sum(spool.waiting().values()))
+            for size in spool.deliver(store):
+                self.files += 1
+                self._advance(size, 0)
+        else:
+            notify(f"leaving {spool.folder} to the job that is still writing it.")
+
+    def _follow(self, copier: Copier) -> None:
+        def run() -> None:
+            interval, last = min(FOLLOW_INTERVAL, longest), False
+            pause, failing = 0.0, False
+            while not last:
+                last = self._stopping.wait(pause)
+                try:
+                    step = partial(self._copy, copier, thrifty=not last)
+                    persist(step) if last else step()
+                    pause, failing = interval, False
+                except NotFoundError:
+                    pause = interval  # the job has not written anything yet
+                except Exception as error:
+                    if last or not failing:
+                        why = str(error) if isinstance(error, StorageError) else describe(error)
+                        notify(f"{why} {'Run sync again to finish.' if last else 'Retrying.'}")
+                    pause, failing = min(max(2 * pause, interval), longest), True
+
+        longest = settings.upload_interval()
+        self._thread = threading.Thread(target=run, name="stepscope-sync", daemon=True)
+        self._thread.start()
+        self._cancel_exit = lifetime.at_exit(lambda _: self.close())
+
+
+def sync(source: Uri | None = None, dest: Uri | None = None, *, follow: bool = False) -> Sync:
+    """Copy what ``dest`` lacks of the logdir at ``source``. Nothing is ever deleted.
+
+    With ``follow`` it goes on in the background, and the result is a context manager that makes
+    a last pass when it is left. If ``source`` is a spool, it is delivered to the run it was meant
+    for, or to ``dest``. With no arguments, every spool that a dead job left here is.
+    """
+    result = Sync()
+    origin = open_store(settings.spool_folder() if source is None else source)
+    spools = list(Spool.find(origin.root)) if isinstance(origin, LocalStore) else []
+    if spools or source is None:
+        with result._progress_bar():
+            for spool, store in _deliveries(spools, origin, dest):
+                persist(partial(result._deliver, spool, store))
+        return result
+    if dest is None:
+        raise RefusedError(f"Cannot sync {origin.uri}: it is not a spool, so name a destination.")
+    target = open_store(dest)
+    if f"{_place(target)}/".startswith(f"{_place(origin)}/"):
+        raise RefusedError(f"Cannot sync {origin.uri} to {target.uri}, which is inside it.")
+    copier = Copier(origin, target, result._advance)
+    if follow:
+        persist(copier.look)
+        result._follow(copier)
+    else:
+        with result._progress_bar():
+            persist(partial(result._copy, copier))
+    return result
+
+
+def _deliveries(
+    spools: list[Spool], origin: Store, dest: Uri | None
+) -> Iterator[tuple[Spool, Store]]:
+    named = None if dest is None else open_store(dest)
+    for spool in spools:
+        meant_for = spool.destination
+        if named and _place(LocalStore(spool.folder)) == _place(origin):
+            yield spool, named
+        elif meant_for and (not named or f"{meant_for}/".startswith(f"{named.uri}/")):
+            yield spool, open_store(meant_for)
+
+
+def _place(store: Store) -> str:
+    return store.root.resolve().as_posix() if isinstance(store, LocalStore) else store.uri

@@ -1,0 +1,290 @@
+/* Scans TensorBoard event files: framing, checksums and scalars.
+ *
+ * Only events laid out exactly as the usual writers lay them out are decoded here. Any other
+ * intact record is handed back for protobuf to read, and damage ends the scan. So this file can
+ * make reading faster but never different. scanning.py is its only caller.
+ */
+
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define HEADER_SIZE 12
+#define CHECKSUM_SIZE 4
+#define MAX_TAGS 32768
+#define TAG_SLOTS (2 * MAX_TAGS)
+
+typedef struct {
+    const uint8_t *at, *end;
+} Bytes;
+
+static size_t size_of(Bytes bytes) { return (size_t)(bytes.end - bytes.at); }
+
+static uint32_t load32(const uint8_t *p) {
+    return p[0] | (uint32_t)p[1] << 8 | (uint32_t)p[2] << 16 | (uint32_t)p[3] << 24;
+}
+
+static uint64_t load64(const uint8_t *p) { return load32(p) | (uint64_t)load32(p + 4) << 32; }
+
+/* Checksums */
+
+static uint32_t crc_table[256];
+
+static uint32_t crc_portable(const uint8_t *data, size_t size) {
+    uint32_t crc = ~0u;
+    while (size--) crc = crc_table[(crc ^ *data++) & 0xFF] ^ crc >> 8;
+    return ~crc;
+}
+
+#if defined(__GNUC__) && defined(__x86_64__)
+#include <nmmintrin.h>
+#define HAS_CRC_INSTRUCTION __builtin_cpu_supports("sse4.2")
+__attribute__((target("sse4.2"))) static uint32_t crc_hardware(const uint8_t *data, size_t size) {
+    uint32_t crc = ~0u;
+    for (; size >= 8; size -= 8, data += 8) crc = (uint32_t)_mm_crc32_u64(crc, load64(data));
+    while (size--) crc = _mm_crc32_u8(crc, *data++);
+    return ~crc;
+}
+#elif defined(__ARM_FEATURE_CRC32)
+#include <arm_acle.h>
+#define HAS_CRC_INSTRUCTION true
+static uint32_t crc_hardware(const uint8_t *data, size_t size) {
+    uint32_t crc = ~0u;
+    for (; size >= 8; size -= 8, data += 8) crc = __crc32cd(crc, load64(data));
+    while (size--) crc = __crc32cb(crc, *data++);
+    return ~crc;
+}
+#else
+#define HAS_CRC_INSTRUCTION false
+#define crc_hardware crc_portable
+#endif
+
+static uint32_t (*crc32c)(const uint8_t *, size_t) = crc_portable;
+
+/* Whether `size` bytes are followed by their masked checksum. */
+static bool is_intact(const uint8_t *data, size_t size) {
+    uint32_t crc = crc32c(data, size);
+    return (uint32_t)((crc >> 15 | crc << 17) + 0xA282EAD8u) == load32(data + size);
+}
+
+/* The protobuf wire format. A `take` function consumes its field only if that is what comes next. */
+
+enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
+#define KEY(number, type) ((number) << 3 | (type))
+
+static bool take_varint(Bytes *from, int key, uint64_t *value) {
+    if (from->at == from->end || *from->at != key) return false;
+    uint64_t result = 0;
+    const uint8_t *p = from->at + 1;
+    /* Nine bytes at the most, which leaves negative numbers to protobuf. */
+    for (int shift = 0; p < from->end && shift < 63; shift += 7) {
+        result |= (uint64_t)(*p & 0x7F) << shift;
+        if (*p++ < 0x80) {
+            from->at = p;
+            *value = result;
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool take_delimited(Bytes *from, int number, Bytes *field) {
+    Bytes rest = *from;
+    uint64_t size;
+    if (!take_varint(&rest, KEY(number, DELIMITED), &size) || size > size_of(rest)) return false;
+    if (rest.at - from->at > 5) return false; /* protobuf refuses an overlong length */
+    *field = (Bytes){rest.at, rest.at + size};
+    from->at = field->end;
+    return true;
+}
+
+static bool take_fixed(Bytes *from, int key, size_t size, const uint8_t **field) {
+    if (size_of(*from) <= size || *from->at != key) return false;
+    *field = from->at + 1;
+    from->at += size + 1;
+    return true;
+}
+
+static bool take_exactly(Bytes *from, const char *expected, size_t size) {
+    if (size_of(*from) < size || memcmp(from->at, expected, size)) return false;
+    from->at += size;
+    return true;
+}
+#define TAKE_EXACTLY(from, literal) take_exactly(from, literal, sizeof(literal) - 1)
+
+/* Events */
+
+/* A float32 tensor of rank 0, whose metadata names the scalars plugin. */
+static bool take_scalar_tensor(Bytes *value, const uint8_t **number) {
+    Bytes tensor, content, metadata;
+    if (!take_delimited(value, 8, &tensor) || !TAKE_EXACTLY(&tensor, "\x08\x01")) return false;
+    TAKE_EXACTLY(&tensor, "\x12\x00");
+    if (!take_delimited(&tensor, 4, &content) && !take_delimited(&tensor, 5, &content)) return false;
+    if (size_of(content) != 4 || size_of(tensor) || !take_delimited(value, 9, &metadata)) return false;
+    if (!TAKE_EXACTLY(&metadata, "\x0A\x09\x0A\x07scalars")) return false;
+    TAKE_EXACTLY(&metadata, "\x20\x01");
+    *number = content.at;
+    return !size_of(metadata);
+}
+
+static bool take_scalar(Bytes *summary, Bytes *tag, double *result) {
+    Bytes value, node_name;
+    const uint8_t *number;
+    if (!take_delimited(summary, 1, &value) || !take_delimited(&value, 1, tag)) return false;
+    if (take_fixed(&value, KEY(2, FIXED32), 4, &number)) take_delimited(&value, 7, &node_name);
+    else if (!take_scalar_tensor(&value, &number)) return false;
+    uint32_t bits = load32(number);
+    float narrow;
+    memcpy(&narrow, &bits, sizeof narrow);
+    *result = narrow;
+    return !size_of(value);
+}
+
+/* Results */
+
+typedef struct {
+    char *data;
+    size_t size, capacity;
+    bool failed;
+} Array;
+
+static void push(Array *array, const void *item, size_t size) {
+    if (array->size + size > array->capacity) {
+        size_t capacity = 2 * array->capacity + 4096;
+        char *grown = realloc(array->data, capacity);
+        if (!grown) {
+            array->failed = true;
+            return;
+        }
+        array->data = grown;
+        array->capacity = capacity;
+    }
+    memcpy(array->data + array->size, item, size);
+    array->size += size;
+}
+
+typedef struct {
+    int64_t step;
+    double wall_time, value;
+    uint32_t offset, tag;
+} Point;
+
+typedef struct {
+    Array points, others, tags; /* Point; two uint32 offsets; Bytes */
+    uint16_t slots[TAG_SLOTS];  /* a hash table of indices into tags, plus one */
+} Scan;
+
+static bool index_of(Scan *scan, Bytes tag, uint32_t *index) {
+    size_t count = scan->tags.size / sizeof(Bytes);
+    uint32_t slot = crc32c(tag.at, size_of(tag)) % TAG_SLOTS;
+    for (; scan->slots[slot]; slot = (slot + 1) % TAG_SLOTS) {
+        *index = scan->slots[slot] - 1u;
+        Bytes known = ((Bytes *)scan->tags.data)[*index];
+        if (size_of(known) == size_of(tag) && !memcmp(known.at, tag.at, size_of(tag))) return true;
+    }
+    if (count == MAX_TAGS) return false;
+    push(&scan->tags, &tag, sizeof tag);
+    if (scan->tags.failed) return false;
+    scan->slots[slot] = (uint16_t)(count + 1);
+    *index = (uint32_t)count;
+    return true;
+}
+
+static bool decode_event(Scan *scan, Bytes event, uint32_t offset) {
+    const uint8_t *wall_time;
+    uint64_t step = 0, bits = 0;
+    Bytes summary, tag;
+    if (take_fixed(&event, KEY(1, FIXED64), 8, &wall_time)) bits = load64(wall_time);
+    take_varint(&event, KEY(2, VARINT), &step);
+    if (!take_delimited(&event, 5, &summary) || size_of(event) || !size_of(summary)) return false;
+    Point point = {.step = (int64_t)step, .offset = offset};
+    memcpy(&point.wall_time, &bits, sizeof bits);
+    while (size_of(summary)) {
+        if (!take_scalar(&summary, &tag, &point.value) || !index_of(scan, tag, &point.tag)) return false;
+        push(&scan->points, &point, sizeof point);
+    }
+    return true;
+}
+
+/* Returns the position of the first record that is damaged or unfinished. */
+static size_t scan_records(Scan *scan, const uint8_t *data, size_t size, size_t position) {
+    while (size - position >= HEADER_SIZE + CHECKSUM_SIZE && is_intact(data + position, 8)) {
+        uint64_t length = load64(data + position);
+        size_t start = position + HEADER_SIZE, points_before = scan->points.size;
+        if (length > size - start - CHECKSUM_SIZE || !is_intact(data + start, length)) break;
+        if (!decode_event(scan, (Bytes){data + start, data + start + length}, (uint32_t)start)) {
+            uint32_t span[] = {(uint32_t)start, (uint32_t)(start + length)};
+            scan->points.size = points_before;
+            push(&scan->others, span, sizeof span);
+        }
+        position = start + length + CHECKSUM_SIZE;
+    }
+    return position;
+}
+
+/* Python */
+
+static PyObject *to_bytes(const void *data, size_t size) {
+    return PyBytes_FromStringAndSize(data, (Py_ssize_t)size);
+}
+
+static PyObject *to_result(const Scan *scan, size_t position) {
+    if (scan->points.failed || scan->others.failed || scan->tags.failed) return PyErr_NoMemory();
+    const Bytes *tags = (const Bytes *)scan->tags.data;
+    Py_ssize_t count = (Py_ssize_t)(scan->tags.size / sizeof(Bytes));
+    PyObject *names = PyList_New(count);
+    for (Py_ssize_t i = 0; names && i < count; i++) {
+        PyObject *name = to_bytes(tags[i].at, size_of(tags[i]));
+        if (!name || PyList_SetItem(names, i, name)) Py_CLEAR(names);
+    }
+    if (!names) return NULL;
+    return Py_BuildValue("nNNN", (Py_ssize_t)position, names,
+                         to_bytes(scan->points.data, scan->points.size),
+                         to_bytes(scan->others.data, scan->others.size));
+}
+
+static PyObject *scan_function(PyObject *module, PyObject *args) {
+    (void)module;
+    Py_buffer buffer;
+    Py_ssize_t start;
+    if (!PyArg_ParseTuple(args, "y*n", &buffer, &start)) return NULL;
+    PyObject *result = NULL;
+    Scan *scan = calloc(1, sizeof *scan);
+    if (!scan) {
+        PyErr_NoMemory();
+    } else if (start < 0 || start > buffer.len || (uint64_t)buffer.len > UINT32_MAX) {
+        PyErr_SetString(PyExc_ValueError, "start is out of range, or the buffer is over 4 GiB");
+    } else {
+        size_t position;
+        Py_BEGIN_ALLOW_THREADS
+        position = scan_records(scan, buffer.buf, (size_t)buffer.len, (size_t)start);
+        Py_END_ALLOW_THREADS
+        result = to_result(scan, position);
+        free(scan->points.data);
+        free(scan->others.data);
+        free(scan->tags.data);
+    }
+    free(scan);
+    PyBuffer_Release(&buffer);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"scan", scan_function, METH_VARARGS, "scan(data, start) -> (position, tags, points, others)"},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_scan", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__scan(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t crc = byte;
+        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78u : 0);
+        crc_table[byte] = crc;
+    }
+    if (HAS_CRC_INSTRUCTION) crc32c = crc_hardware;
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,31 @@
+"""Histograms, images and the like, which stay in their files until they are asked for."""
+
+from dataclasses import dataclass, field
+
+from stepscope.errors import FormatError
+from stepscope.formats import framing, summaries
+from stepscope.formats.framing import Span
+from stepscope.records import MediaData, MediaKind
+from stepscope.storage.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class StoredMedia:
+    tag: str
+    kind: MediaKind
+    step: int
+    wall_time: float
+    _store: Store = field(repr=False)
+    _path: str = field(repr=False)
+    _record: Span = field(repr=False)
+    _position: int = field(repr=False)
+
+    def load(self) -> MediaData:
+        """Read it: a string for text, and otherwise one of the ``Data`` types in ``records``."""
+        data = self._store.read(self._path, *self._record)
+        try:
+            ((start, end),) = framing.scan(data).payloads
+            return summaries.decode(data[start:end], self._position, self.kind)
+        except ValueError as error:
+            why = error if isinstance(error, FormatError) else "its file has changed"
+            raise FormatError(f"Cannot load {self.tag!r} at step {self.step}: {why}.") from None

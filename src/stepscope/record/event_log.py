@@ -1,0 +1,81 @@
+"""What lies behind a ``SummaryWriter``: event files, written in the background."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+from stepscope.errors import describe
+from stepscope.formats import layout, tfevents
+from stepscope.notices import notify
+from stepscope.record.worker import Worker
+from stepscope.storage.local import reason
+from stepscope.storage.outbox import MAX_UNWRITTEN, Outbox
+from stepscope.storage.segments import Stream
+
+Frames: TypeAlias = bytes | Callable[[], bytes]
+"""Framed events, or a way to make them once a device has delivered its number."""
+
+_ITEM_BYTES = 120
+_MAX_COMPLAINTS = 50
+
+
+class EventLog:
+    """One process's events for a folder and the runs below it. Nothing raises, once it is made."""
+
+    def __init__(self, outbox: Outbox, suffix: str, purge_step: int | None) -> None:
+        self.pid = os.getpid()
+        self._outbox, self._suffix = outbox, suffix
+        self._started = time.time()
+        self._writer = layout.new_writer(None, self._started)
+        self._streams: dict[str, Stream] = {}
+        self._complaints: set[str] = set()
+        stream = self._stream("")
+        stream.begin()
+        if purge_step is not None:
+            stream.unwritten += tfevents.restart(purge_step, time.time())
+        outbox.start()
+        self._worker: Worker[tuple[str, Frames]] = Worker(self._round, outbox.seal, outbox.uri)
+
+    def add(self, frames: Frames, folder: str = "") -> None:
+        size = _ITEM_BYTES + (len(frames) if isinstance(frames, bytes) else 0)
+        if not self._worker.put((folder, frames), size):
+            self.complain("some events", "the disk stopped answering")
+
+    def put(self, path: str, data: bytes) -> None:
+        """Store a whole file beside the events."""
+        self._outbox.put(path, data)
+
+    def flush(self) -> None:
+        self._worker.flush()
+
+    def close(self) -> None:
+        self._worker.stop()
+        self._outbox.close()
+
+    def complain(self, what: str, why: str) -> None:
+        if what not in self._complaints and len(self._complaints) < _MAX_COMPLAINTS:
+            self._complaints.add(what)
+            notify(f"could not record {what}: {why.rstrip('.')}. Training goes on.")
+
+    def _stream(self, folder: str) -> Stream:
+        def name(segment: int) -> str:
+            file = layout.events_path(self._writer, segment, started=self._started) + self._suffix
+            return f"{folder}/{file}" if folder else file
+
+        self._streams[folder] = self._outbox.stream(name, tfevents.header)
+        return self._streams[folder]
+
+    def _round(self, items: list[tuple[str, Frames]], urgent: bool) -> None:
+        for folder, frames in items if self._outbox.unwritten < MAX_UNWRITTEN else ():
+            stream = self._streams.get(folder) or self._stream(folder)
+            try:
+                stream.unwritten += frames if isinstance(frames, bytes) else frames()
+            except Exception as error:
+                self.complain("some values", describe(error))
+        try:
+            self._outbox.write()
+        except OSError as error:
+            self.complain("all events", f"writing to {self._outbox.root} failed: {reason(error)}")
+        if urgent:
+            self._outbox.flush()

@@ -1,0 +1,190 @@
+"""The four object stores.
+
+Their drivers' own ``find`` serves stale sizes, probes single objects, or takes a missing bucket
+for an empty one. So each is listed a page at a time, through the client that its driver holds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
+
+from fsspec.asyn import sync
+
+from stepscope.errors import NotFoundError
+from stepscope.storage.failures import explain, missing_bucket
+from stepscope.storage.parallel import in_parallel
+from stepscope.storage.remote import RemoteStore, timestamp
+from stepscope.storage.store import Entry
+
+_PAGE = 1000
+_MAX_FAN_OUT = 32  # beyond this, a request for each folder costs far more than paging does
+
+
+class Page(NamedTuple):
+    objects: dict[str, Entry]
+    folders: list[str]
+    next: str | None
+
+
+class Bucket(RemoteStore, ABC):
+    extra: ClassVar[str]
+    """The extra of stepscope that installs the driver."""
+    label: ClassVar[str]
+
+    def __init__(self, uri: str, fs: Any, root: str) -> None:
+        self._bucket = root.lstrip("/").partition("/")[0]
+        # Taken from the URI, as some drivers drop a doubled slash and others keep it.
+        self._key = uri.partition("://")[2].partition("/")[2].rstrip("/")
+        super().__init__(uri, fs, f"{self._bucket}/{self._key}")
+
+    @abstractmethod
+    def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page: ...
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        try:
+            super().write(path, chunks)
+        except NotFoundError as error:
+            if not str(error).startswith("Cannot write"):
+                raise  # it was the source that is missing
+            raise missing_bucket(f"write to {self.uri}") from error
+
+    def _list(self) -> dict[str, Entry]:
+        # Oracle's tools disagree on whether `bucket//logs` is the key `/logs` or the key `logs`.
+        other = self._key.lstrip("/") if self._key.startswith("/") else f"/{self._key}"
+        for key in (self._key, other) if self._key else ("",):
+            prefix = f"{key}/" if key else ""
+            if objects := self._objects(prefix):
+                self._key, self._root = key, f"{self._bucket}/{key}".rstrip("/")
+                names = (name for name in objects if not name.endswith("/"))
+                return {name.removeprefix(prefix): objects[name] for name in names}
+        return {}
+
+    def _objects(self, prefix: str) -> dict[str, Entry]:
+        """One request if that is enough. Otherwise the folders are listed side by side."""
+        try:
+            first = self._page(prefix, None, None)
+        except Exception as error:
+            if isinstance(explain(error, "", ""), NotFoundError):  # a prefix is never missing
+                raise missing_bucket(f"open {self.uri}") from error
+            raise
+        if not first.next:
+            return first.objects
+        top = self._page(prefix, "/", None)
+        if top.next or not 1 < len(top.folders) <= _MAX_FAN_OUT:
+            return first.objects | dict(self._pages(prefix, first.next))
+        parts = in_parallel(lambda folder: list(self._pages(folder, None)), top.folders)
+        return top.objects | {name: entry for part in parts for name, entry in part}
+
+    def _pages(self, prefix: str, token: str | None) -> Iterator[tuple[str, Entry]]:
+        while True:
+            objects, _, token = self._page(prefix, None, token)
+            yield from objects.items()
+            if not token:
+                return
+
+    def _make_folder(self, folder: str) -> None:
+        """There are none, and ``makedirs`` would create a bucket whose name was mistyped."""
+
+
+class S3(Bucket):
+    service, extra, label = "s3", "s3", "S3"
+
+    def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
+        options = _given(Delimiter=delimiter, ContinuationToken=token) | self._fs.req_kw
+        reply = self._fs.call_s3(
+            "list_objects_v2", Bucket=self._bucket, Prefix=prefix, MaxKeys=_PAGE, **options
+        )
+        return Page(
+            {
+                item["Key"]: Entry(item["Size"], item["ETag"], timestamp(item["LastModified"]))
+                for item in reply.get("Contents", ())
+            },
+            [folder["Prefix"] for folder in reply.get("CommonPrefixes", ())],
+            reply.get("NextContinuationToken"),
+        )
+
+
+class Gcs(Bucket):
+    service, extra, label = "gs", "gcs", "Google Cloud Storage"
+
+    def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
+        options = _given(prefix=prefix, delimiter=delimiter, pageToken=token, maxResults=_PAGE)
+        reply = self._fs.call("GET", "b/{}/o", self._bucket, json_out=True, **options)
+        return Page(
+            {
+                item["name"]: Entry(
+                    int(item["size"]),
+                    f"{item.get('generation')}/{item.get('crc32c')}",
+                    timestamp(item.get("updated")),
+                )
+                for item in reply.get("items", ())
+            },
+            reply.get("prefixes", []),
+            reply.get("nextPageToken"),
+        )
+
+
+class Azure(Bucket):
+    service, extra, label = "az", "azure", "Azure"
+
+    def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
+        page: Page = sync(self._fs.loop, self._fetch_page, prefix, delimiter, token)
+        return page
+
+    async def _fetch_page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
+        async with self._fs.service_client.get_container_client(self._bucket) as container:
+            listing = container.walk_blobs if delimiter else container.list_blobs
+            pages = listing(prefix or None, ["metadata"], results_per_page=_PAGE).by_page(token)
+            items = [item async for item in await anext(pages)]
+        blobs = [item for item in items if hasattr(item, "etag")]
+        return Page(
+            {
+                blob.name: Entry(blob.size, blob.etag, timestamp(blob.last_modified))
+                for blob in blobs
+                if (blob.metadata or {}).get("hdi_isfolder") != "true"
+            },
+            [item.name for item in items if not hasattr(item, "etag")],
+            pages.continuation_token,
+        )
+
+
+class Oci(Bucket):
+    service, extra, label = "oci", "oci", "OCI"
+
+    def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
+        bucket, namespace, _ = self._fs.split_path(self._bucket)
+        reply = self._fs._call_oci(  # it renews a resource principal's token
+            self._fs.oci_client.list_objects,
+            namespace_name=namespace,
+            bucket_name=bucket,
+            fields="name,size,etag,timeModified",
+            **_given(prefix=prefix, delimiter=delimiter, start=token, limit=_PAGE),
+        ).data
+        return Page(
+            {
+                item.name: Entry(
+                    item.size, f"{item.etag}/{item.time_modified}", timestamp(item.time_modified)
+                )
+                for item in reply.objects
+            },
+            reply.prefixes or [],
+            reply.next_start_with,
+        )
+
+    def _read(self, path: str, start: int, end: int | None) -> bytes:
+        # cat_file would ask for the object's size first, and then fetch 5 MiB at the least.
+        with self._fs.open(path, "rb", cache_type="none", size=end) as file:
+            file.seek(start)
+            return bytes(file.read())
+
+
+BUCKETS: dict[str, type[Bucket]] = {
+    **dict.fromkeys(["s3", "s3a"], S3),
+    **dict.fromkeys(["gs", "gcs"], Gcs),
+    **dict.fromkeys(["az", "abfs", "abfss"], Azure),
+    "oci": Oci,
+}
+
+
+def _given(**options: object) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value}

@@ -1,0 +1,187 @@
+"""Shipping a spool to a remote store while it is being filled."""
+
+import os
+import shlex
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from stepscope.errors import RefusedError, describe
+from stepscope.notices import notify
+from stepscope.storage import settings
+from stepscope.storage.local import LocalStore
+from stepscope.storage.outbox import Outbox
+from stepscope.storage.retries import first_contact
+from stepscope.storage.segments import Segment, Stream
+from stepscope.storage.spool import Spool
+from stepscope.storage.store import Store
+
+FIRST_INTERVAL = 2.0
+MAX_RESEND = 3.2
+"""A segment is sealed once its uploads would come to more than this many times its size."""
+
+_STATUS_INTERVAL = 20.0
+_FIRST_BACK_OFF, _MAX_BACK_OFF, _CLOSING_BACK_OFF = 0.5, 30.0, 1.0
+
+
+@dataclass
+class _Progress:
+    delivered: int = 0
+    spent: int = 0
+
+
+class MirroredOutbox(Outbox):
+    """No object is ever appended to: the open segment is sent again a few times, then sealed.
+
+    A stream's segments go strictly in order, which TensorBoard needs in order to follow them.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._longest, self._close_timeout = settings.upload_interval(), settings.close_timeout()
+        self._store, self._spool = store, Spool.create(store.uri)
+        super().__init__(store.uri, self._spool.files)
+        self.heartbeat_interval = max(self._longest, _STATUS_INTERVAL)
+        self._local = LocalStore(self.root)
+        self._progress: dict[str, _Progress] = {}
+        self._files: dict[str, object] = {}  # whole files to send, each with its version
+        self._statuses: dict[str, bytes] = {}
+        self._status_due = self._started = time.monotonic()
+        self._failure: Exception | None = None
+        self._lock = threading.Lock()
+        self._wake, self._closing, self._given_up = (threading.Event() for _ in range(3))
+        self._thread = threading.Thread(target=self._run, name="stepscope-mirror", daemon=True)
+
+    def put(self, path: str, data: bytes) -> None:
+        with self._lock:
+            super().put(path, data)
+            self._files[path] = object()
+
+    def put_status(self, path: str, data: bytes, *, routine: bool) -> None:
+        with self._lock:
+            self._statuses[path] = data
+            self._status_due = self._status_due if routine else 0.0
+        super().put_status(path, data, routine=routine)
+
+    def start(self) -> None:
+        try:
+            super().start()
+            first_contact(self.uri, self._deliver)
+        except BaseException:
+            self._given_up.set()
+            self.seal()
+            self._spool.remove()
+            raise
+        self._thread.start()
+
+    def flush(self) -> None:
+        super().flush()
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._wake.set()
+        try:
+            self._thread.join(self._close_timeout)
+        finally:
+            if self._thread.is_alive():
+                self._given_up.set()
+                self._report_what_is_left()
+                self._spool.release()
+
+    def _run(self) -> None:
+        back_off = 0.0
+        while not self._given_up.is_set():
+            if back_off:
+                # Jitter keeps a fleet of jobs from retrying in step. `random` is the job's.
+                pause = back_off * (0.5 + os.urandom(1)[0] / 512)
+                if self._closing.wait(pause):
+                    self._given_up.wait(min(pause, _CLOSING_BACK_OFF))
+            else:
+                age = time.monotonic() - self._started
+                self._wake.wait(min(max(FIRST_INTERVAL, age / 20), self._longest))
+            self._wake.clear()
+            last = self._closing.is_set()
+            try:
+                self._deliver()
+            except Exception as error:
+                back_off = min(max(2 * back_off, _FIRST_BACK_OFF), _MAX_BACK_OFF)
+                self._failed(error, is_second=back_off == 2 * _FIRST_BACK_OFF)
+                continue
+            if back_off > _FIRST_BACK_OFF:
+                notify(f"{self.uri} is answering again, and has everything so far.")
+            back_off, self._failure = 0.0, None
+            if last and not self._given_up.is_set():
+                self._spool.remove()
+                return
+            if self._closing.is_set():
+                self._wake.set()
+
+    def _failed(self, error: Exception, *, is_second: bool) -> None:
+        """A refusal will not heal, so it is told at once. One blink is not worth a line."""
+        first_refusal = isinstance(error, RefusedError) and self._failure is None
+        if first_refusal or (is_second and not isinstance(self._failure, RefusedError)):
+            notify(
+                f"{_sentence(error)} The data is safe in {self._spool.folder}, and will be retried."
+            )
+        self._failure = error
+
+    def _deliver(self) -> None:
+        # Taken first and sent last, so that a status never claims more than has arrived.
+        with self._lock:
+            statuses, files = dict(self._statuses), dict(self._files)
+            if time.monotonic() < self._status_due and not self._closing.is_set():
+                statuses = {}
+        for stream in list(self.streams):
+            for segment in list(stream.segments):
+                self._send(stream, segment)
+        for path, version in files.items():
+            self._upload(path, None)
+            with self._lock:
+                if self._files[path] is version:
+                    del self._files[path]
+                    (self.root / path).unlink()
+        for path, data in statuses.items():
+            self._store.write(path, [data])
+            with self._lock:
+                if self._statuses[path] is data:
+                    del self._statuses[path]
+                    self._status_due = time.monotonic() + _STATUS_INTERVAL
+
+    def _send(self, stream: Stream, segment: Segment) -> None:
+        progress = self._progress.setdefault(segment.path, _Progress())
+        grown = segment.size > progress.delivered
+        if (
+            grown
+            and not segment.sealed
+            and progress.spent + segment.size > MAX_RESEND * segment.size
+        ):
+            stream.seal()
+        sealed, size = segment.sealed, segment.size  # in this order: a sealed size is final
+        if size > progress.delivered:
+            self._upload(segment.path, size)
+            progress.delivered, progress.spent = size, progress.spent + size
+        if sealed:
+            with suppress(OSError):
+                (self.root / segment.path).unlink()
+            stream.segments.remove(segment)
+            del self._progress[segment.path]
+
+    def _upload(self, path: str, size: int | None) -> None:
+        if self._given_up.is_set():
+            raise InterruptedError("the spool now belongs to whoever delivers it")
+        self._store.write(path, self._local.chunks(path, 0, size))
+
+    def _report_what_is_left(self) -> None:
+        waiting = self._spool.waiting()
+        command = shlex.join(["stepscope", "sync", str(self._spool.folder), self.uri])
+        why = f" {_sentence(self._failure)}" if self._failure else ""
+        notify(
+            f"{len(waiting)} files ({sum(waiting.values()):,} bytes) had not reached {self.uri} "
+            f"after {self._close_timeout:g} s.{why} To finish, run:\n  {command}"
+        )
+
+
+def _sentence(error: Exception) -> str:
+    text = str(error) if isinstance(error, OSError) else describe(error)
+    return f"{text.rstrip('.')}."

@@ -1,0 +1,88 @@
+"""The local folder that one writer fills."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from stepscope.storage.segments import Stream
+
+MAX_UNWRITTEN = 32 << 20
+"""Bytes kept for a disk that is refusing them."""
+
+_SLACK = 4096
+
+
+class Outbox:
+    """For a local run this is the run's own folder. ``MirroredOutbox`` ships it elsewhere."""
+
+    heartbeat_interval = 5.0
+    """How often readers may expect to see a status file change, in seconds."""
+
+    def __init__(self, uri: str, root: Path) -> None:
+        self.uri, self.root = uri, root
+        self.streams: list[Stream] = []
+
+    def stream(self, name: Callable[[int], str], header: Callable[[], bytes] = bytes) -> Stream:
+        self.streams.append(Stream(self.root, name, header))
+        return self.streams[-1]
+
+    @property
+    def unwritten(self) -> int:
+        return sum(len(stream.unwritten) for stream in self.streams)
+
+    def write(self) -> None:
+        """Write every stream that can be written, and then raise for any that could not."""
+        failures = []
+        for stream in self.streams:
+            try:
+                stream.write()
+            except OSError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def put(self, path: str, data: bytes) -> None:
+        """Create or replace a whole file, in one move."""
+        _replace(self.root / path, data)
+
+    def put_status(self, path: str, data: bytes, *, routine: bool) -> None:
+        """``put`` for JSON that must be written even on a full disk, for which it is padded.
+
+        A ``routine`` change is only a sign of life, which need not travel at once.
+        """
+        target = self.root / path
+        try:
+            _replace(target, data + b" " * _SLACK)
+        except OSError:
+            room = target.stat().st_size if target.exists() else 0
+            if len(data) > room:
+                raise
+            with target.open("r+b") as file:
+                file.write(data.ljust(room))
+
+    def start(self) -> None:
+        """Write the first files. Raises if they cannot reach their place."""
+        self.write()
+
+    def flush(self) -> None:
+        for stream in self.streams:
+            stream.sync()
+
+    def close(self) -> None:
+        """Nothing more will be written. Wait, for a bounded time, until it is where it belongs."""
+
+    def seal(self) -> None:
+        for stream in self.streams:
+            stream.seal(for_good=True)
+
+
+def _replace(target: Path, data: bytes) -> None:
+    draft = target.with_name(f"{target.name}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        draft.replace(target)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        raise
