@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.fake_bucket import FakeBucket
 from tests.loopback import sitecustomize
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -20,6 +21,26 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.pop("STEPSCOPE_DISABLED", None)
+
+
+@pytest.fixture(autouse=True)
+def _own_spool_and_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("STEPSCOPE_SPOOL_DIR", str(folder / "spool"))
+    monkeypatch.setenv("STEPSCOPE_CACHE_DIR", str(folder / "cache"))
+
+
+@pytest.fixture
+def spool():
+    return Path(os.environ["STEPSCOPE_SPOOL_DIR"])
+
+
+@pytest.fixture
+def bucket():
+    """A remote store in this process's memory, which counts its requests and can be made to fail."""
+    bucket = FakeBucket.create()
+    yield bucket
+    bucket.failure = None
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -54,6 +55,14 @@ def points(path, tag="loss", **options):
     frame = stepscope.load(path).scalars(**options)
     frame = frame[frame["tag"] == tag]
     return list(zip(frame["step"], frame["value"], strict=True))
+
+
+def remote_points(uri, tag="loss"):
+    """As ``points``, and none while nothing has arrived."""
+    try:
+        return points(uri, tag)
+    except FileNotFoundError:
+        return []
 
 
 def problems(path):
@@ -113,9 +122,14 @@ def get(url, headers=None, **query):
         return reply.status, json.load(reply, parse_constant=int) if is_json else None
 
 
-def wait_until(condition, seconds=30):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=30, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result

@@ -47,9 +47,8 @@ class Tail:
             for span in sorted(damage):
                 self._note(Span(self._offset + span.start, self._offset + span.end))
             self._offset += consumed
-            self._last_bytes = (self._last_bytes + data[max(consumed - OVERLAP, 0) : consumed])[
-                -OVERLAP:
-            ]
+            ending = data[max(consumed - OVERLAP, 0) : consumed]
+            self._last_bytes = (self._last_bytes + ending)[-OVERLAP:]
             self._read = self.listed if end == self.listed.size else None
             want = _CHUNK if consumed else 2 * want  # a record longer than one chunk
 

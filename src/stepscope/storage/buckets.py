@@ -4,8 +4,11 @@ Their drivers' own ``find`` serves stale sizes, probes single objects, or takes 
 for an empty one. So each is listed a page at a time, through the client that its driver holds.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import MethodType
 from typing import Any, ClassVar, NamedTuple
 
 from fsspec.asyn import sync
@@ -17,6 +20,8 @@ from stepscope.storage.remote import RemoteStore, timestamp
 from stepscope.storage.store import Entry
 
 _PAGE = 1000
+_ATTEMPTS = 3
+_UNHEARD = logging.NullHandler()
 _MAX_FAN_OUT = 32  # beyond this, a request for each folder costs far more than paging does
 
 
@@ -36,6 +41,12 @@ class Bucket(RemoteStore, ABC):
         # Taken from the URI, as some drivers drop a doubled slash and others keep it.
         self._key = uri.partition("://")[2].partition("/")[2].rstrip("/")
         super().__init__(uri, fs, f"{self._bucket}/{self._key}")
+        with suppress(AttributeError, ImportError):  # another version keeps its own patience
+            self._shorten_retries()
+
+    @abstractmethod
+    def _shorten_retries(self) -> None:
+        """A driver would sit on a failure for up to minutes. The mirror has a back-off for that."""
 
     @abstractmethod
     def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page: ...
@@ -89,6 +100,9 @@ class Bucket(RemoteStore, ABC):
 class S3(Bucket):
     service, extra, label = "s3", "s3", "S3"
 
+    def _shorten_retries(self) -> None:
+        self._fs.retries = 1  # botocore retries too, as AWS_MAX_ATTEMPTS says
+
     def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
         options = _given(Delimiter=delimiter, ContinuationToken=token) | self._fs.req_kw
         reply = self._fs.call_s3(
@@ -106,6 +120,13 @@ class S3(Bucket):
 
 class Gcs(Bucket):
     service, extra, label = "gs", "gcs", "Google Cloud Storage"
+
+    def _shorten_retries(self) -> None:
+        from gcsfs.retry import retry_request
+
+        logging.getLogger("gcsfs").addHandler(_UNHEARD)  # or it prints each failure's traceback
+        request = retry_request(retries=_ATTEMPTS)(type(self._fs)._request.__wrapped__)
+        self._fs._request = MethodType(request, self._fs)
 
     def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
         options = _given(prefix=prefix, delimiter=delimiter, pageToken=token, maxResults=_PAGE)
@@ -126,6 +147,15 @@ class Gcs(Bucket):
 
 class Azure(Bucket):
     service, extra, label = "az", "azure", "Azure"
+
+    def __init__(self, uri: str, fs: Any, root: str) -> None:
+        super().__init__(uri, fs, root)
+        # It is given only bare paths, and would parse each as a URL, losing some ? and #.
+        fs._strip_protocol = lambda path: path
+
+    def _shorten_retries(self) -> None:
+        policy = self._fs.service_client._config.retry_policy
+        policy.initial_backoff, policy.increment_base, policy.random_jitter_range = 0, 1.2, 0.5
 
     def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
         page: Page = sync(self._fs.loop, self._fetch_page, prefix, delimiter, token)
@@ -151,6 +181,12 @@ class Azure(Bucket):
 class Oci(Bucket):
     service, extra, label = "oci", "oci", "OCI"
 
+    def _shorten_retries(self) -> None:
+        from oci.retry import RetryStrategyBuilder
+
+        builder = RetryStrategyBuilder(max_attempts=_ATTEMPTS, retry_max_wait_between_calls_seconds=1)
+        self._fs.oci_client.retry_strategy = builder.get_retry_strategy()
+
     def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
         bucket, namespace, _ = self._fs.split_path(self._bucket)
         reply = self._fs._call_oci(  # it renews a resource principal's token
@@ -173,9 +209,16 @@ class Oci(Bucket):
 
     def _read(self, path: str, start: int, end: int | None) -> bytes:
         # cat_file would ask for the object's size first, and then fetch 5 MiB at the least.
-        with self._fs.open(path, "rb", cache_type="none", size=end) as file:
-            file.seek(start)
-            return bytes(file.read())
+        bucket, namespace, key = self._fs.split_path(path)
+        wanted = f"bytes={start}-{'' if end is None else end - 1}" if start or end else None
+        reply = self._fs._call_oci(
+            self._fs.oci_client.get_object,
+            namespace_name=namespace,
+            bucket_name=bucket,
+            object_name=key,
+            **_given(range=wanted),
+        )
+        return bytes(reply.data.content)
 
 
 BUCKETS: dict[str, type[Bucket]] = {

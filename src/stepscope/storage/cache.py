@@ -36,13 +36,13 @@ class CachedStore:
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         entry = self._listing.get(path)
-        if entry is None or entry.size > self._limit // 2:
+        stop = entry.size if entry and end is None else end or 0
+        if entry is None or entry.size > self._limit // 2 or start >= stop:
             return self._store.read(path, start, end)
         file = self._folder / hashlib.sha256(os.fsencode(f"{self.uri}/{path}")).hexdigest()[:32]
         stamp, held = _state(file)
         if stamp != entry.stamp and not (is_stream(path) and held <= entry.size):
             held = 0
-        stop = entry.size if end is None else end
         if stamp == entry.stamp and stop <= held:
             if len(data := _slice(file, start, stop)) == stop - start:
                 return data
@@ -59,9 +59,8 @@ class CachedStore:
                 file.with_suffix(".json").unlink()
             return self._store.read(path, start, end)
         self._keep(file, entry.stamp, resume, fresh)
-        return (known[: resume - first] + fresh)[
-            start - first : None if end is None else end - first
-        ]
+        data = known[: resume - first] + fresh
+        return data[start - first : None if end is None else end - first]
 
     def _keep(self, file: Path, stamp: str, offset: int, data: bytes) -> None:
         with self._lock, suppress(OSError):

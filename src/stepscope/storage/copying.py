@@ -114,11 +114,8 @@ class Copier:
             return None
         if is_stream(path):
             shared = min(there.size, entry.size)
-            if (
-                path not in self._copied
-                and there.size == entry.size
-                and there.modified > entry.modified
-            ):
+            newer = there.size == entry.size and there.modified > entry.modified > 0
+            if newer and path not in self._copied:
                 return shared
             window = (max(shared - OVERLAP, 0), shared)
             same = self._source.read(path, *window) == self._dest.read(path, *window)

@@ -22,6 +22,7 @@ MAX_RESEND = 3.2
 """A segment is sealed once its uploads would come to more than this many times its size."""
 
 _STATUS_INTERVAL = 20.0
+_LONGEST_REST = 10.0
 _FIRST_BACK_OFF, _MAX_BACK_OFF, _CLOSING_BACK_OFF = 0.5, 30.0, 1.0
 
 
@@ -98,8 +99,7 @@ class MirroredOutbox(Outbox):
                 if self._closing.wait(pause):
                     self._given_up.wait(min(pause, _CLOSING_BACK_OFF))
             else:
-                age = time.monotonic() - self._started
-                self._wake.wait(min(max(FIRST_INTERVAL, age / 20), self._longest))
+                self._wait_for_next_upload()
             self._wake.clear()
             last = self._closing.is_set()
             try:
@@ -116,6 +116,14 @@ class MirroredOutbox(Outbox):
                 return
             if self._closing.is_set():
                 self._wake.set()
+
+    def _wait_for_next_upload(self) -> None:
+        age = time.monotonic() - self._started
+        interval = min(max(FIRST_INTERVAL, age / 20), self._longest)
+        # Every few uploads make an object, so a job that flushes at each step must not set the pace.
+        rest = min(age / 100, _LONGEST_REST, interval)
+        self._closing.wait(rest)
+        self._wake.wait(interval - rest)
 
     def _failed(self, error: Exception, *, is_second: bool) -> None:
         """A refusal will not heal, so it is told at once. One blink is not worth a line."""

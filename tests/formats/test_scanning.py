@@ -1,0 +1,89 @@
+import os
+import random
+import struct
+import subprocess
+import sysconfig
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from tensorboard.summary.writer.record_writer import masked_crc32c
+
+from stepscope.formats import scanning, tfevents
+from tests.conftest import require
+from tests.formats.mutations import event_file
+from tests.helpers import run_script
+
+
+@pytest.fixture
+def read_both_ways(monkeypatch):
+    compiled = require(scanning.scan_in_c, "the C scanner was not built")
+
+    def read(data, scan_in_c):
+        monkeypatch.setattr(scanning, "scan_in_c", scan_in_c)
+        events = scanning.EventScanner().scan(data)
+        fields = ["step", "wall_time", "value", "offset"]
+        scalars = [(tag, points[fields].tolist()) for tag, points in events.scalars.items()]
+        return repr(vars(events) | {"scalars": scalars, "damage": sorted(events.damage)})
+
+    return lambda data: (read(data, compiled), read(data, None))
+
+
+def test_the_c_scanner_agrees_with_protobuf_on_files_that_are_nearly_right(read_both_ways):
+    for seed in range(3000):
+        compiled, plain = read_both_ways(event_file(random.Random(seed)))
+        assert compiled == plain, seed
+
+
+def test_they_agree_on_more_tags_than_the_c_scanner_keeps(read_both_ways):
+    compiled, plain = read_both_ways(b"".join(tfevents.scalar(0, 1, str(n), n) for n in range(33_000)))
+    assert compiled == plain
+
+
+@pytest.mark.parametrize("length", [2**30, 2**30 + 1, 2**64 - 1])
+def test_a_huge_length_allocates_nothing(read_both_ways, length):
+    field = struct.pack("<Q", length)
+    data = field + struct.pack("<I", masked_crc32c(field)) + tfevents.scalar(0, 1, "next", 1)
+    tracemalloc.start()
+    try:
+        compiled, plain = read_both_ways(data)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (compiled, peak < 2**20) == (plain, True)
+    assert ("next" in compiled) == (length > 2**30), "up to the limit, it may be unfinished"
+
+
+@pytest.mark.slow
+def test_fuzzing_the_c_scanner_under_address_sanitizer(tmp_path):
+    def gcc(*arguments):
+        return subprocess.run(["gcc", *arguments], capture_output=True, text=True, check=True).stdout
+
+    runtime = gcc("-print-file-name=libasan.so").strip()
+    require(Path(runtime).is_absolute(), "gcc has no AddressSanitizer")
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-shared", "-fPIC"]
+    flags += ["-Wall", "-Wextra", "-Werror", f"-I{sysconfig.get_path('include')}"]
+    gcc(*flags, Path(scanning.__file__).with_name("_scan.c"), "-o", tmp_path / "_scan.so")
+    code = """
+        import ctypes, random, sys
+        sys.path.append(sys.argv[1])
+        from _scan import scan
+        from tests.formats.mutations import event_file
+
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        points = 0
+        for seed in range(20_000):
+            whole = event_file(choices := random.Random(seed))
+            for data in whole, whole[: choices.randint(0, len(whole))]:
+                # Exactly as large as the data, so that one byte too far is caught.
+                buffer = (ctypes.c_char * len(data)).from_address(malloc(len(data)))
+                buffer.raw = data
+                for start in 0, choices.randint(0, len(data)):
+                    points += len(scan(buffer, start)[2]) // 32
+        print(points)
+    """
+    env = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    result = run_script(code, tmp_path, env=env, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 5000
