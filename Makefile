@@ -3,17 +3,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2
+HEAVY := slow or browser
 
-.PHONY: demo test test-all lint format bench chromium
+.PHONY: demo test test-all test-heavy test-cloud lint format bench
 
 demo: $(VENV)/.base
 	$(BIN)/stepscope demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow and not browser" $(ARGS)
+	$(PYTEST) -m "not ($(HEAVY) or cloud)" $(ARGS)
 
-test-all: $(VENV)/.all chromium
-	$(PYTEST) $(ARGS)
+test-all: test test-heavy test-cloud
+
+test-heavy: $(VENV)/.all
+	@.ci/need chromium "$$CHROMIUM" chromium chromium-browser google-chrome
+	$(PYTEST) -m "$(HEAVY)" $(ARGS)
+
+test-cloud: $(VENV)/.all $(VENV)/.azurite
+	@.ci/need iproute2 ip
+	.ci/isolated $(PYTEST) -m cloud $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,14 +33,14 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.import_time
 	$(BIN)/python -m benchmarks.watch_overhead
+	$(BIN)/python -m benchmarks.writing
+	$(BIN)/python -m benchmarks.reading
+	.ci/isolated $(BIN)/python -m benchmarks.traffic
 
-chromium:
-	@.ci/need chromium "$$CHROMIUM" chromium chromium-browser google-chrome
-
-$(VENV)/.base: pyproject.toml constraints.txt
+$(VENV)/.base: pyproject.toml constraints.txt src/stepscope/formats/_scan.c
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable .
@@ -44,4 +52,9 @@ $(VENV)/.dev: $(VENV)/.base
 
 $(VENV)/.all: $(VENV)/.dev
 	$(INSTALL) --editable ".[test-all]"
+	touch $@
+
+$(VENV)/.azurite: | $(VENV)/.base
+	@.ci/need npm npm
+	npm install --prefix $(VENV) --no-audit --no-fund --ignore-scripts --silent azurite@3.35.0
 	touch $@

@@ -37,7 +37,7 @@ def spool():
 
 @pytest.fixture
 def bucket():
-    """A remote store in this process's memory, which counts its requests and can be made to fail."""
+    """A remote store in memory, which counts its requests and can be made to fail."""
     bucket = FakeBucket.create()
     yield bucket
     bucket.failure = None

@@ -36,6 +36,8 @@ def hparams(logdir):
     found = {}
     for run, contents in multiplexer(logdir).PluginRunToTagToContent("hparams").items():
         if content := contents.get("_hparams_/session_start_info"):
-            values = plugin_data_pb2.HParamsPluginData.FromString(content).session_start_info.hparams
+            values = plugin_data_pb2.HParamsPluginData.FromString(
+                content
+            ).session_start_info.hparams
             found[run] = {k: getattr(v, v.WhichOneof("kind")) for k, v in values.items()}
     return found

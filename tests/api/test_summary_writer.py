@@ -53,7 +53,9 @@ CALLS = {
     "image, grey": lambda w: w.add_image("a", PIXELS[0, 0], 3, dataformats="HW"),
     "image, bytes": lambda w: w.add_image("a", (PIXELS[0].T * 255).astype("u1"), 3, None, "WHC"),
     "images": lambda w: w.add_images("a", PIXELS, 3),
-    "boxes": lambda w: w.add_image_with_boxes("a", np.ones((3, 30, 30)), np.array([[4, 5, 20, 25]])),
+    "boxes": lambda w: w.add_image_with_boxes(
+        "a", np.ones((3, 30, 30)), np.array([[4, 5, 20, 25]])
+    ),
     "figure": lambda w: w.add_figure("a", figure(), 3),
     "figures": lambda w: w.add_figure("a", [figure(), figure()], 3),
     "audio": lambda w: w.add_audio("a", VALUES / 5, 3, 8000),
@@ -83,7 +85,9 @@ def shown(logdir):
         return value.tolist()
 
     return {
-        (plugin, run, tag.removesuffix("/text_summary")): [(s, decoded(plugin, v)) for s, _, v in rows]
+        (plugin, run, tag.removesuffix("/text_summary")): [
+            (s, decoded(plugin, v)) for s, _, v in rows
+        ]
         for plugin, series in tensorboard_view.view(logdir).items()
         for (run, tag), rows in series.items()
     }
@@ -140,7 +144,9 @@ def test_an_embedding_has_the_projectors_files(tmp_path):
         writer.add_embedding(np.eye(2), [[1, 2], [3, 4]], global_step=4, metadata_header=["x", "y"])
 
     def read(folder):
-        config = text_format.Parse((folder / "projector_config.pbtxt").read_text(), ProjectorConfig())
+        config = text_format.Parse(
+            (folder / "projector_config.pbtxt").read_text(), ProjectorConfig()
+        )
         return [
             (
                 each.tensor_name,

@@ -3,17 +3,14 @@ from contextlib import ExitStack
 from functools import cache
 
 import fsspec.config
-import psutil
 import pytest
 
 from tests.clouds import services
-from tests.conftest import require
 
 
 @pytest.fixture(scope="session")
 def start_service(tmp_path_factory):
-    isolated = set(psutil.net_if_addrs()) == {"lo"}
-    require(isolated, "cloud SDKs run only where loopback is all there is: use .ci/isolated")
+    services.require_isolation()
     with ExitStack() as running:
         yield cache(
             lambda name: running.enter_context(

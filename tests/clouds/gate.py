@@ -17,6 +17,7 @@ class Gate(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target, self.url = ("127.0.0.1", port), f"http://127.0.0.1:{self.server_address[1]}"
         self.requests = []
+        self.received = 0
         self.reply = None
         """If set, what every request gets in place of the server's answer."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -40,6 +41,7 @@ class _Relay(socketserver.BaseRequestHandler):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self.relay_replies, args=[server], daemon=True).start()
             while data := self.request.recv(1 << 20):
+                self.server.received += len(data)
                 if request := _REQUEST.match(data):
                     self.server.requests.append((request[1].decode(), unquote(request[2])))
                 if (reply := self.server.reply) is not None:

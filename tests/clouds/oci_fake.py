@@ -103,7 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
         data, etag, when = self.server.objects[key]
         headers = {"etag": etag, "last-modified": format_datetime(when, usegmt=True)}
         headers |= {"storage-tier": "Standard", "version-id": etag}
-        headers |= {"content-type": "application/octet-stream"}
+        headers |= {"content-type": "application/octet-stream", "accept-ranges": "bytes"}
+        headers |= {"content-md5": base64.b64encode(bytes.fromhex(etag)).decode()}
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             return 200, data, headers
         if int(wanted[1]) >= len(data):

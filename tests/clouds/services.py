@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.request import Request, urlopen
 
+import psutil
+
 from tests.clouds.gate import Gate
 from tests.conftest import require
 from tests.helpers import free_port, wait_until
@@ -56,10 +58,17 @@ class GcsEmulator(Service):
         return self.gate.answering(f"{head}\r\n\r\n{body}".encode())
 
 
+def require_isolation():
+    isolated = set(psutil.net_if_addrs()) == {"lo"}
+    require(isolated, "cloud SDKs run only where loopback is all there is: use .ci/isolated")
+
+
 @contextmanager
 def s3(folder):
     port = free_port()
-    with _server([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], port) as gate:
+    with _server(
+        [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], port
+    ) as gate:
         urlopen(Request(f"{gate.url}/{BUCKET}", method="PUT")).close()
         env = {
             "AWS_ENDPOINT_URL": gate.url,

@@ -120,7 +120,9 @@ def test_wrong_credentials_are_named_at_once(service, uri, monkeypatch):
         monkeypatch.setenv(name, value)
     with service.checking_credentials():
         for action in stepscope.start, stepscope.SummaryWriter:
-            with pytest.raises(RefusedError, match=r"credentials are missing or were refused.*Check"):
+            with pytest.raises(
+                RefusedError, match=r"credentials are missing or were refused.*Check"
+            ):
                 action(uri)
         result = cli("ls", uri)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr

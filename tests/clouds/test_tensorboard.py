@@ -1,5 +1,6 @@
 """Stock TensorBoard follows a live run from segment to segment."""
 
+import json
 import os
 import subprocess
 import sys
@@ -31,6 +32,9 @@ def tensorboard(logdir, *options):
 
     # Its S3 client has a variable of its own.
     env = os.environ | {"S3_ENDPOINT": os.environ.get("AWS_ENDPOINT_URL", "")}
+    # ocifs lists a folder once, and would never show TensorBoard a new file.
+    oci = json.loads(env.get("FSSPEC_OCI", "{}")) | {"use_listings_cache": False}
+    env["FSSPEC_OCI"] = json.dumps(oci)
     with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as process:
         try:
             yield shown

@@ -1,4 +1,4 @@
-"""Event files that are nearly right, with good checksums, so that the decoder has to look at them."""
+"""Event files that are nearly right, with good checksums, so that they reach the decoder."""
 
 import struct
 

@@ -36,7 +36,9 @@ def test_the_c_scanner_agrees_with_protobuf_on_files_that_are_nearly_right(read_
 
 
 def test_they_agree_on_more_tags_than_the_c_scanner_keeps(read_both_ways):
-    compiled, plain = read_both_ways(b"".join(tfevents.scalar(0, 1, str(n), n) for n in range(33_000)))
+    compiled, plain = read_both_ways(
+        b"".join(tfevents.scalar(0, 1, str(n), n) for n in range(33_000))
+    )
     assert compiled == plain
 
 
@@ -57,7 +59,9 @@ def test_a_huge_length_allocates_nothing(read_both_ways, length):
 @pytest.mark.slow
 def test_fuzzing_the_c_scanner_under_address_sanitizer(tmp_path):
     def gcc(*arguments):
-        return subprocess.run(["gcc", *arguments], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            ["gcc", *arguments], capture_output=True, text=True, check=True
+        ).stdout
 
     runtime = gcc("-print-file-name=libasan.so").strip()
     require(Path(runtime).is_absolute(), "gcc has no AddressSanitizer")

@@ -19,6 +19,7 @@ AWKWARD = {
     "all NaN": (np.full(3, math.nan), 0, 3, 0),
     "mixed": (np.array([1, math.nan, math.inf, -math.inf]), 1, 1, 2),
     "huge": (np.array([-1e28, 0, 1e28], np.float32), 3, 0, 0),
+    "huge and constant": (np.full(3, 1e28), 3, 0, 0),
     "the largest": (np.array([-1.7e308, 1.7e308]), 2, 0, 0),
     "bfloat16": (torch.tensor([1e30, 1], dtype=torch.bfloat16), 2, 0, 0),
     "empty": (torch.empty(0, 3), 0, 0, 0),
@@ -28,6 +29,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:tensorboard")
 @pytest.mark.parametrize("bins", ["tensorflow", "auto", 10])
 @pytest.mark.parametrize("name", AWKWARD)
 def test_a_histogram_takes_any_values(tmp_path, capsys, name, bins):
@@ -49,6 +51,15 @@ def test_each_value_is_in_the_bucket_that_numpy_puts_it_in(values):
     if len(finite):
         assert (data.min, data.max) == (finite.min(), finite.max())
         assert data.counts == (0, *np.histogram(finite, data.limits)[0])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_floats_at_and_around_each_edge_are_in_the_right_buckets(dtype):
+    edges = media.Histogram([-1e21, 1e21]).encode().limits[1:-1]
+    near = np.array([*edges, -0.0], dtype)
+    values = np.concatenate([near, np.nextafter(near, 1e30), np.nextafter(near, -1e30)])
+    data = media.Histogram(values).encode()
+    assert (len(edges), data.counts[1:]) == (1549, tuple(np.histogram(values, data.limits)[0]))
 
 
 def test_a_histogram_of_many_chunks_has_numpys_moments():

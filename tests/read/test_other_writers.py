@@ -97,7 +97,9 @@ def test_tensorflows_text_and_audio(tmp_path):
         (0, "voice", [[b"RIFF1", b"label"], [b"RIFF2", b""]], audio),
     ]:
         value = {"tag": tag, "tensor": make_tensor_proto(value), "metadata": metadata}
-        writer.add_event(event_pb2.Event(step=step, wall_time=time.time(), summary={"value": [value]}))
+        writer.add_event(
+            event_pb2.Event(step=step, wall_time=time.time(), summary={"value": [value]})
+        )
     writer.close()
     first, second, voice = (item.load() for item in stepscope.load(tmp_path).media())
     assert (first, second, voice.clips) == ("héllo", "a\nb", (b"RIFF1", b"RIFF2"))

@@ -198,7 +198,7 @@ def test_a_missing_driver_names_its_extra(monkeypatch):
         raise ImportError("Install s3fs")
 
     monkeypatch.setattr("fsspec.get_filesystem_class", not_installed)
-    with pytest.raises(RefusedError, match='S3 driver is not installed.* "s3" extra'):
+    with pytest.raises(RefusedError, match=r'S3 driver is not installed.* "s3" extra'):
         stepscope.load("s3://runs/a")
 
 

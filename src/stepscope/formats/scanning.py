@@ -72,13 +72,11 @@ class EventScanner:
 
         found = framing.scan(data, None if scan_in_c is None else skim)
         events.consumed, events.damage = found.consumed, found.damage
-        names = list(tags)
-        for part in parts:
-            for index in np.flatnonzero(np.bincount(part["tag"])).tolist():
-                self._plugins.setdefault(names[index], summaries.SCALARS)
+        skimmed = _first_offsets(parts, list(tags))
         times: list[tuple[int, float]] = []
         decoded: list[tuple[Any, ...]] = []
         for span in sorted(others + found.payloads):
+            self._name_scalars(skimmed, before=span.start)
             try:
                 event = Event.FromString(data[span.start : span.end])
             except DecodeError:
@@ -88,10 +86,15 @@ class EventScanner:
             for tag, number in self._take(event, span, events):
                 index = tags.setdefault(tag, len(tags))
                 decoded.append((event.step, event.wall_time, number, span.start, index))
+        self._name_scalars(skimmed, before=len(data))
         points = _in_file_order([*parts, np.array(decoded, POINT)])
         events.scalars = _by_tag(points, list(tags))
         _note_times(events, points, times)
         return events
+
+    def _name_scalars(self, skimmed: list[tuple[int, bytes]], before: int) -> None:
+        while skimmed and skimmed[-1][0] < before:
+            self._plugins.setdefault(skimmed.pop()[1], summaries.SCALARS)
 
     def _take(self, event: Any, span: Span, events: Events) -> list[tuple[bytes, float]]:
         """Note what is not a scalar in ``events``, and return what is."""
@@ -114,6 +117,14 @@ class EventScanner:
         return scalars
 
 
+def _first_offsets(parts: list[NDArray[np.void]], tags: list[bytes]) -> list[tuple[int, bytes]]:
+    """Where each tag first appears, the earliest last."""
+    first = np.full(len(tags), np.iinfo(np.uint32).max, np.uint32)
+    for part in parts:
+        np.minimum.at(first, part["tag"], part["offset"])
+    return sorted(zip(first.tolist(), tags, strict=True), reverse=True)
+
+
 def _in_file_order(parts: list[NDArray[np.void]]) -> NDArray[np.void]:
     filled = [part for part in parts if len(part)]
     if len(filled) == 1:
@@ -124,9 +135,9 @@ def _in_file_order(parts: list[NDArray[np.void]]) -> NDArray[np.void]:
 
 def _by_tag(points: NDArray[np.void], tags: list[bytes]) -> dict[str, NDArray[np.void]]:
     keys = points["tag"].astype(np.min_scalar_type(len(tags)))  # short keys sort by radix
-    groups = np.split(points.take(np.argsort(keys, kind="stable")), np.cumsum(np.bincount(keys)))
-    filled = sorted((group for group in groups if len(group)), key=lambda group: group[0]["offset"])
-    return {_text(tags[group[0]["tag"]]): group for group in filled}
+    groups = np.split(np.argsort(keys, kind="stable"), np.cumsum(np.bincount(keys)))
+    filled = sorted((rows for rows in groups if len(rows)), key=lambda rows: rows[0])
+    return {_text(tags[keys[rows[0]]]): points.take(rows) for rows in filled}
 
 
 def _note_times(events: Events, points: NDArray[np.void], times: list[tuple[int, float]]) -> None:

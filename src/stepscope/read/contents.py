@@ -102,6 +102,11 @@ class RunContents:
     def tags(self) -> list[str]:
         return list(dict.fromkeys(tag for each in self._read("events") for tag in each.scalars))
 
+    def count_points(self) -> int:
+        """Superseded ones included."""
+        by_tag = (parts for each in self._read("events") for parts in each.scalars.values())
+        return sum(len(part.steps) for parts in by_tag for part in parts)
+
     def series(self, tag: str, history: History = "latest") -> Series:
         sources = self._read("events")
         parts = {each: Series.join(each.scalars[tag]) for each in sources if tag in each.scalars}

@@ -23,18 +23,27 @@ _DTYPES = (
 
 
 def scalars(runs: Sequence[RunContents], history: History) -> pd.DataFrame:
-    found = {(run.name, tag): run.series(tag, history) for run in runs for tag in run.tags()}
-    found = {key: series for key, series in found.items() if len(series.steps)}
-    names, tags, parts = [key[0] for key in found], [key[1] for key in found], [*found.values()]
-    lengths = [len(part.steps) for part in parts]
-    points = Series.join(parts)
+    # Filled a series at a time, so that no third copy of the points is ever held.
+    room = sum(run.count_points() for run in runs)
+    columns = Series(np.empty(room, np.int64), np.empty(room), np.empty(room))
+    names, tags, lengths, end = [], [], [], 0
+    for run in runs:
+        for tag in run.tags():
+            series = run.series(tag, history)
+            if length := len(series.steps):
+                for column, values in zip(columns, series, strict=True):
+                    column[end : end + length] = values
+                names.append(run.name)
+                tags.append(tag)
+                lengths.append(length)
+                end += length
     return pd.DataFrame(
         {
             "run": pd.Categorical(names).repeat(lengths),
             "tag": pd.Categorical(tags).repeat(lengths),
-            "step": points.steps,
-            "wall_time": points.wall_times,
-            "value": points.values,
+            "step": columns.steps[:end],
+            "wall_time": columns.wall_times[:end],
+            "value": columns.values[:end],
         },
         copy=False,
     )

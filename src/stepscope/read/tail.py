@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from stepscope.formats.framing import Span
+from stepscope.storage.local import LocalStore
 from stepscope.storage.store import OVERLAP, Entry, Store
 
-_CHUNK = 8 << 20
+_CHUNK, _REMOTE_CHUNK = 2 << 20, 8 << 20
 
 Take: TypeAlias = Callable[[bytes, int], tuple[int, list[Span]]]
 """Given bytes and their offset in the file, says how many it consumed and which were damaged."""
@@ -23,6 +24,7 @@ class Tail:
         self.path, self.listed = path, listed
         self.damage: list[Span] = []
         self._store = store
+        self._chunk = _CHUNK if isinstance(store, LocalStore) else _REMOTE_CHUNK
         self._read: Entry | None = None
         self._offset = 0
         self._last_bytes = b""
@@ -34,10 +36,10 @@ class Tail:
 
     def prefetch(self) -> None:
         """Get the next chunk, which can be done for many files at once."""
-        self._fetched = self._fetch(_CHUNK)
+        self._fetched = self._fetch(self._chunk)
 
     def read(self, take: Take) -> None:
-        want = _CHUNK
+        want = self._chunk
         while self.is_behind:
             (end, data), self._fetched = self._fetched or self._fetch(want), None
             if not data.startswith(self._last_bytes):
@@ -50,7 +52,7 @@ class Tail:
             ending = data[max(consumed - OVERLAP, 0) : consumed]
             self._last_bytes = (self._last_bytes + ending)[-OVERLAP:]
             self._read = self.listed if end == self.listed.size else None
-            want = _CHUNK if consumed else 2 * want  # a record longer than one chunk
+            want = self._chunk if consumed else 2 * want  # a record longer than one chunk
 
     def _fetch(self, want: int) -> tuple[int, bytes]:
         end = min(self.listed.size, self._offset + want)

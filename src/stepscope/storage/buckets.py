@@ -184,7 +184,9 @@ class Oci(Bucket):
     def _shorten_retries(self) -> None:
         from oci.retry import RetryStrategyBuilder
 
-        builder = RetryStrategyBuilder(max_attempts=_ATTEMPTS, retry_max_wait_between_calls_seconds=1)
+        builder = RetryStrategyBuilder(
+            max_attempts=_ATTEMPTS, retry_max_wait_between_calls_seconds=1
+        )
         self._fs.oci_client.retry_strategy = builder.get_retry_strategy()
 
     def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:

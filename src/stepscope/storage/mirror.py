@@ -120,7 +120,7 @@ class MirroredOutbox(Outbox):
     def _wait_for_next_upload(self) -> None:
         age = time.monotonic() - self._started
         interval = min(max(FIRST_INTERVAL, age / 20), self._longest)
-        # Every few uploads make an object, so a job that flushes at each step must not set the pace.
+        # Every few uploads make an object, so flushing at each step must not set the pace.
         rest = min(age / 100, _LONGEST_REST, interval)
         self._closing.wait(rest)
         self._wake.wait(interval - rest)
