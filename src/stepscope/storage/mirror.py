@@ -53,9 +53,9 @@ class MirroredOutbox(Outbox):
         self._wake, self._closing, self._given_up = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._run, name="stepscope-mirror", daemon=True)
 
-    def put(self, path: str, data: bytes) -> None:
+    def put(self, path: str, *chunks: bytes | memoryview) -> None:
         with self._lock:
-            super().put(path, data)
+            super().put(path, *chunks)
             self._files[path] = object()
 
     def put_status(self, path: str, data: bytes, *, routine: bool) -> None:

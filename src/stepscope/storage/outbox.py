@@ -41,9 +41,9 @@ class Outbox:
         if failures:
             raise failures[0]
 
-    def put(self, path: str, data: bytes) -> None:
+    def put(self, path: str, *chunks: bytes | memoryview) -> None:
         """Create or replace a whole file, in one move."""
-        _replace(self.root / path, data)
+        _replace(self.root / path, *chunks)
 
     def put_status(self, path: str, data: bytes, *, routine: bool) -> None:
         """``put`` for JSON that must be written even on a full disk, for which it is padded.
@@ -76,11 +76,12 @@ class Outbox:
             stream.seal(for_good=True)
 
 
-def _replace(target: Path, data: bytes) -> None:
+def _replace(target: Path, *chunks: bytes | memoryview) -> None:
     draft = target.with_name(f"{target.name}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            file.writelines(chunks)
         draft.replace(target)
     except OSError:
         with suppress(OSError):

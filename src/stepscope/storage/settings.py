@@ -22,6 +22,10 @@ def cache_bytes() -> int:
     return int(_number("STEPSCOPE_CACHE_MB", 2048) * 2**20)
 
 
+def tensor_queue_bytes() -> int:
+    return int(_number("STEPSCOPE_TENSOR_QUEUE_MB", 1024) * 2**20)
+
+
 def upload_interval() -> float:
     """The longest that new data waits for its upload, in seconds."""
     return max(_number("STEPSCOPE_UPLOAD_INTERVAL", 60), 0.05)
