@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 __all__ = [
+    "Collection",
     "Finding",
     "Recorder",
     "Rule",
@@ -34,12 +35,14 @@ if TYPE_CHECKING:
     from stepscope.api.syncing import sync
     from stepscope.errors import StepscopeError
     from stepscope.read.run import Run
+    from stepscope.record.collection import Collection
     from stepscope.record.recorder import Recorder
     from stepscope.records import Finding
     from stepscope.rules import Rule
 else:
     # Names load on first use, so a training job never pays for pandas or the web server.
     _HOMES = {
+        "Collection": "record.collection",
         "Finding": "records",
         "Recorder": "record.recorder",
         "Rule": "rules",

@@ -26,12 +26,32 @@ __all__ = [
 ]
 
 Severity: TypeAlias = Literal["info", "warning", "critical"]
-Role: TypeAlias = Literal["weight", "gradient", "output"]
+Role: TypeAlias = Literal[
+    "weight", "gradient", "input", "output", "loss", "optimizer_state", "buffer", "custom"
+]
+Mode: TypeAlias = Literal["train", "eval", "predict"]
 Phase: TypeAlias = Literal["input", "forward", "backward"]
 MediaKind: TypeAlias = Literal["histogram", "image", "audio", "text", "pr_curve"]
 Outcome: TypeAlias = Literal["applied", "skipped", "unfinished", "unknown"]
 
 SEVERITIES: Final[tuple[Severity, ...]] = ("info", "warning", "critical")
+
+FOLDERS: Final[Mapping[Role, str]] = {
+    "weight": "weights",
+    "gradient": "gradients",
+    "input": "inputs",
+    "output": "outputs",
+    "loss": "losses",
+    "optimizer_state": "optimizer_state",
+    "buffer": "buffers",
+    "custom": "custom",
+}
+"""What each role's collection is called, and what its tensors' names begin with."""
+
+
+def tensor_name(role: Role, tag: str) -> str:
+    """The one name of a tensor, such as ``gradients/fc.weight``. The user's own have no prefix."""
+    return tag if role == "custom" else f"{FOLDERS.get(role, role)}/{tag}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +213,35 @@ class Media:
     wall_time: float
     tag: str
     data: MediaData
+
+
+@dataclass(frozen=True, slots=True)
+class Capture:
+    """What a collection or ``save_tensor`` kept of one tensor. Rules are not shown these.
+
+    ``call`` counts the times that the tensor was made in this step and mode. The values are in
+    ``file`` from byte ``offset`` on, unless they were not asked for or were ``dropped``.
+    """
+
+    step: int
+    wall_time: float
+    mode: Mode
+    call: int
+    role: Role
+    tag: str
+    layer: str
+    dtype: str
+    shape: tuple[int, ...]
+    reductions: Mapping[str, float] = field(default_factory=dict)
+    histogram: tuple[int, ...] = ()
+    file: str | None = None
+    offset: int | None = None
+    checksum: int | None = None
+    dropped: str | None = None
+
+    @property
+    def name(self) -> str:
+        return tensor_name(self.role, self.tag)
 
 
 Record: TypeAlias = Scalar | Update | TensorStats | NonFinite

@@ -134,7 +134,7 @@ def test_a_disk_with_no_room_for_a_new_file_still_gets_the_manifest(tmp_path, mo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with stepscope.start(tmp_path) as recorder:
-        monkeypatch.setattr("pathlib.Path.write_bytes", refuse)
+        monkeypatch.setattr("pathlib.Path.replace", refuse)
         monkeypatch.setattr(Stream, "write", refuse)
         recorder.log({"loss": 1})
     assert stepscope.load(tmp_path).status == "finished"

@@ -15,6 +15,7 @@ from stepscope.frameworks import InstalledFrameworks
 from stepscope.notices import notify
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
+from stepscope.record.collection import Collections, resolve_collections
 from stepscope.record.recorder import Recorder
 from stepscope.record.values import as_step
 from stepscope.record.writer import Writer
@@ -31,6 +32,7 @@ def start(
     config: Any = None,
     step: int | None = None,
     resume: bool = False,
+    collections: Collections | None = None,
     rules: Rules | None = None,
 ) -> Recorder:
     """Begin recording a run, or a new attempt at an existing one.
@@ -41,6 +43,7 @@ def start(
         step: The step to count from, as after loading a checkpoint. What earlier attempts
             wrote from that step on is hidden, never deleted.
         resume: Count on from the run's last step. ``step`` takes precedence.
+        collections: Tensors to capture as well, each a ``Collection`` or the name of a role.
         rules: The rules to run while training, in place of the default ones.
     """
     if is_disabled():
@@ -49,7 +52,7 @@ def start(
     if not isinstance(settings, dict):
         raise TypeError(f"config must be a mapping, not {type(config).__name__}.")
     step = None if step is None else as_step(step)
-    live_rules = resolve_rules(rules)
+    wanted, live_rules = resolve_collections(collections), resolve_rules(rules)
     store = open_for_reading(_new_run_path() if uri is None else uri)
     deliver_leftovers(store)
     earlier = _earlier_attempts(store)
@@ -62,12 +65,14 @@ def start(
         process=this_process(),
         config=settings,
     )
-    writer = with_outbox(store, lambda outbox: Writer(outbox, manifest, live_rules))
+    writer = with_outbox(store, lambda outbox: Writer(outbox, manifest, live_rules, wanted))
     place = store.root if isinstance(store, LocalStore) else store.uri
 
     def writer_for_child(step: int) -> Writer:
         own = replace(manifest, first_step=step)
-        return with_outbox(open_store(place), lambda outbox: Writer(outbox, own, [], leads=False))
+        return with_outbox(
+            open_store(place), lambda outbox: Writer(outbox, own, [], wanted, leads=False)
+        )
 
     if uri is None:
         notify(f"recording to {store.uri}")

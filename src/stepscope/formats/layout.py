@@ -10,7 +10,7 @@ FOLDER = "stepscope"
 _WRITER = r"\d{4,}-[0-9a-f]{8}"
 _OWN_FILE = re.compile(
     rf"(?:(?P<run>.*)/)?{FOLDER}/(?P<writer>{_WRITER})/"
-    r"(?:(?P<manifest>writer\.json)|tables-\d+\.records)",
+    r"(?:(?P<manifest>writer\.json)|tables-\d+\.records|(?P<tensors>tensors/[^/]+\.safetensors))",
     re.DOTALL,
 )
 _OWN_EVENTS = re.compile(
@@ -23,7 +23,7 @@ class RunFile(NamedTuple):
     """A path, understood. ``writer`` is ``None`` for another tool's event file."""
 
     run: str
-    kind: Literal["events", "tables", "manifest"]
+    kind: Literal["events", "tables", "tensors", "manifest"]
     writer: str | None
 
 
@@ -54,6 +54,10 @@ def tables_path(writer: str, segment: int) -> str:
     return f"{FOLDER}/{writer}/tables-{segment:06d}.records"
 
 
+def tensors_path(writer: str, mode: str, step: int, index: int) -> str:
+    return f"{FOLDER}/{writer}/tensors/{mode}-{step:08d}-{index:06d}.safetensors"
+
+
 def events_path(writer: str, segment: int, *, started: float) -> str:
     host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())[:64]
     return f"events.out.tfevents.{int(started):010d}.{host}.{writer}.{segment:06d}"
@@ -62,9 +66,10 @@ def events_path(writer: str, segment: int, *, started: float) -> str:
 def identify(path: str) -> RunFile | None:
     """Say which run a path below a logdir belongs to. The logdir itself is the run ``.``."""
     if own := _OWN_FILE.fullmatch(path):
-        return RunFile(
-            own["run"] or ".", "manifest" if own["manifest"] else "tables", own["writer"]
-        )
+        run, writer = own["run"] or ".", own["writer"]
+        if own["manifest"]:
+            return RunFile(run, "manifest", writer)
+        return RunFile(run, "tensors" if own["tensors"] else "tables", writer)
     folder, _, name = path.rpartition("/")
     if "tfevents" not in name or name.endswith((".profile-empty", ".sagemaker-uploaded")):
         return None

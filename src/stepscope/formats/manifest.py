@@ -49,6 +49,11 @@ _JSON_TYPES: dict[str, Any] = {
 }
 
 
+def tensor_counter(name: str) -> str:
+    """How a saved tensor is listed in ``own_counters``, apart from any scalar of its name."""
+    return f"tensor:{name}"
+
+
 def encode(manifest: Manifest) -> bytes:
     gaps = [dataclasses.asdict(gap) for gap in manifest.gaps]
     return json.dumps({"format_version": FORMAT_VERSION, **vars(manifest), "gaps": gaps}).encode()

@@ -12,9 +12,9 @@ from stepscope.formats import arrow, updates
 from stepscope.formats.framing import frame
 from stepscope.formats.plain import plain
 from stepscope.formats.updates import UpdateBlock
-from stepscope.records import Finding, NonFinite, Parameter, TensorStats, Update
+from stepscope.records import Capture, Finding, NonFinite, Parameter, TensorStats, Update
 
-Row: TypeAlias = UpdateBlock | TensorStats | NonFinite | Finding
+Row: TypeAlias = UpdateBlock | TensorStats | NonFinite | Capture | Finding
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 
@@ -32,6 +32,14 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["count", "nan_count", "inf_count"], _INT)
         | dict.fromkeys(["mean", "std", "min", "max", "zero_share", "update_ratio"], _FLOAT)
         | {"histogram": pa.list_(_INT)},
+    ),
+    Capture: (
+        "captures",
+        {"step": _INT, "wall_time": _FLOAT}
+        | dict.fromkeys(["mode", "role", "tag", "layer", "dtype", "file", "dropped"], _TEXT)
+        | dict.fromkeys(["call", "offset", "checksum"], _INT)
+        | dict.fromkeys(["shape", "histogram"], pa.list_(_INT))
+        | {"reductions": _TEXT},  # JSON
     ),
     Finding: (
         "findings",
@@ -79,7 +87,7 @@ def _encode_rows(kind: type, records: Sequence[Any]) -> bytes:
     arrays = {}
     for column, column_type in columns.items():
         values = [getattr(record, column) for record in records]
-        if column in _JSON_COLUMNS:
+        if column in (*_JSON_COLUMNS, "reductions"):
             values = [None if value is None else json.dumps(plain(value)) for value in values]
         arrays[column] = arrow.column(values, column_type)
     return arrow.encode(arrays, {"table": name})
@@ -88,9 +96,11 @@ def _encode_rows(kind: type, records: Sequence[Any]) -> bytes:
 def _decode_row(kind: type, row: dict[str, Any]) -> Row:
     if kind is Finding:
         return _finding(row | {name: json.loads(row[name] or "null") for name in _JSON_COLUMNS})
-    if kind is TensorStats:
-        return TensorStats(histogram=tuple(row.pop("histogram")), **row)
-    return NonFinite(**row)
+    row |= {name: tuple(value) for name, value in row.items() if isinstance(value, list)}
+    if kind is Capture:
+        reductions = json.loads(row.pop("reductions"))
+        return Capture(reductions={name: float(each) for name, each in reductions.items()}, **row)
+    return TensorStats(**row) if kind is TensorStats else NonFinite(**row)
 
 
 def _finding(fields: Mapping[str, Any]) -> Finding:

@@ -10,7 +10,7 @@ from typing import Any
 from stepscope.formats import summaries
 from stepscope.formats.event_schema import SESSION_START, Event, Layout
 from stepscope.formats.framing import frame
-from stepscope.records import HistogramData, Media, Scalar, TensorStats
+from stepscope.records import HistogramData, Media, Scalar, TensorStats, tensor_name
 
 _FLOAT32 = struct.Struct("<f")
 _WALL_TIME = struct.Struct("<Bd")
@@ -102,8 +102,8 @@ def encode(records: Iterable[object]) -> bytes:
         elif isinstance(record, Media):
             frames.append(media(record))
         elif isinstance(record, TensorStats) and record.histogram:
-            tag = f"{record.role}s/{record.tag}"
-            frames.append(media(Media(record.step, record.wall_time, tag, _histogram(record))))
+            name = tensor_name(record.role, record.tag)
+            frames.append(media(Media(record.step, record.wall_time, name, histogram_of(record))))
     return b"".join(frames)
 
 
@@ -111,7 +111,7 @@ def _tagged(tag: str, **fields: Any) -> dict[str, Any]:
     return {"tag": tag.encode(errors="backslashreplace"), **fields}
 
 
-def _histogram(stats: TensorStats) -> HistogramData:
+def histogram_of(stats: TensorStats) -> HistogramData:
     count, bins = sum(stats.histogram), len(stats.histogram)
     width = stats.max / bins - stats.min / bins
     limits = (*[stats.min + width * index for index in range(1, bins)], stats.max)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from stepscope.record.adapter import Later, Watcher
+from stepscope.record.offers import Offer, offer_array
 from stepscope.record.values import as_number
 from stepscope.record.writer import Writer
 
@@ -23,6 +24,13 @@ class InstalledFrameworks:
     def read_number(self, value: object) -> float | Later[float]:
         kind: type = type(value)
         return _number_reader(kind)(value)
+
+    def offer(self, value: Any) -> Offer:
+        if _is_torch(type(value), "Tensor"):
+            from stepscope.frameworks.torch.offers import offer_tensor
+
+            return offer_tensor(value)
+        return offer_array(value)
 
 
 @cache

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from itertools import chain, compress, pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,13 +17,13 @@ from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.source import Source
 from stepscope.read.status import Status, status_of
+from stepscope.read.tables import Row, Tables
 from stepscope.read.tail import ReplacedError, Tail
-from stepscope.records import Finding, Gap, NonFinite, TensorStats
+from stepscope.records import Gap
 from stepscope.storage.local import LocalStore
 from stepscope.storage.parallel import WIDTH, in_parallel
 from stepscope.storage.store import Entry, Store
 
-Row = TypeVar("Row", TensorStats, NonFinite, Finding)
 Listing: TypeAlias = Mapping[str, tuple[RunFile, Entry]]
 
 
@@ -133,22 +133,15 @@ class RunContents:
         masks = histories.standing(tag, steps, sources)
         return list(chain.from_iterable(map(compress, parts.values(), masks)))
 
+    def tables(self, history: History = "latest") -> list[Tables]:
+        sources = self._read("tables")
+        return [Tables(source, sources, history) for source in sources]
+
     def updates(self, history: History = "latest") -> Iterator[list[UpdateBlock]]:
-        """Runs of blocks, each in the order it was written."""
-        for source in self._read("tables"):
-            limit = self.cutoff(source, history)
-            for blocks in source.updates.values():
-                kept = (block.select(block.steps < limit) for block in blocks)
-                yield [block for block in kept if len(block.steps)]
+        return chain.from_iterable(each.updates() for each in self.tables(history))
 
     def rows(self, kind: type[Row], history: History = "latest") -> Iterator[Row]:
-        for source in self._read("tables"):
-            limit = self.cutoff(source, history)
-            # A finding with no step is about its attempt as a whole.
-            first = source.manifest.first_step if source.manifest else 0
-            for row in source.rows:
-                if isinstance(row, kind) and (first if row.step is None else row.step) < limit:
-                    yield row
+        return chain.from_iterable(each.rows(kind) for each in self.tables(history))
 
     def gaps(self) -> list[Gap]:
         return [

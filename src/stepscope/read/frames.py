@@ -1,5 +1,6 @@
 """Runs as pandas frames."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
@@ -11,14 +12,18 @@ from stepscope.formats.updates import UpdateBlock
 from stepscope.read.contents import RunContents
 from stepscope.read.history import History
 from stepscope.read.series import Series
+from stepscope.read.tables import Tables
+from stepscope.read.tensors import Key, TensorIndex
 from stepscope.records import Flag, TensorStats
 
 _KEY = ["step", "wall_time", "role", "tag", "layer"]
 _STATS = [field.name for field in fields(TensorStats)]
+_MOMENT = ["step", "role", "tag", "mode", "call"]
+_CAPTURED = [*_KEY, "mode", "call", "dtype", "shape"]
 _DTYPES = (
-    dict.fromkeys([*_STATS, "norm"], "float64")
-    | dict.fromkeys(["role", "tag", "layer", "histogram"], "object")
-    | {"step": "int64", "skipped": "bool"}
+    dict.fromkeys(["role", "tag", "layer", "histogram", "name", "mode", "dtype", "shape"], "object")
+    | dict.fromkeys(["step", "call", "rank"], "int64")
+    | {"skipped": "bool"}
 )
 
 
@@ -49,10 +54,23 @@ def scalars(runs: Sequence[RunContents], history: History) -> pd.DataFrame:
     )
 
 
+def tensors(index: TensorIndex) -> pd.DataFrame:
+    saved = sorted(index.saved().items(), key=lambda item: item[1].wall_time)
+    columns = {name: [getattr(key, name) for key, _ in saved] for name in Key._fields}
+    columns |= {name: [getattr(row, name) for _, row in saved] for name in ("dtype", "shape")}
+    return _frame([columns], ["name", "step", "rank", "mode", "call", "dtype", "shape"])
+
+
 def stats(run: RunContents, layer: str | None, history: History) -> pd.DataFrame:
-    blocks = [block for blocks in run.updates(history) for block in blocks]
+    frames = [_with_captures(_watched(each, layer), each, layer) for each in run.tables(history)]
+    frame = pd.concat([each for each in frames if len(each)] or frames[:1])
+    return frame.sort_values("wall_time", kind="stable", ignore_index=True)
+
+
+def _watched(tables: Tables, layer: str | None) -> pd.DataFrame:
+    blocks = [block for blocks in tables.updates() for block in blocks]
     norms = _frame([_norms(block, role, layer) for block in blocks for role in _ROLES], _NORMS)
-    rows = [row for row in run.rows(TensorStats, history) if _within(row.layer, layer)]
+    rows = [row for row in tables.rows(TensorStats) if _within(row.layer, layer)]
     scheduled = _frame([{name: [getattr(row, name) for row in rows] for name in _STATS}], _STATS)
     # An outer merge would sort by name, and lose the model's order.
     is_output = scheduled["role"] == "output"
@@ -64,8 +82,33 @@ def stats(run: RunContents, layer: str | None, history: History) -> pd.DataFrame
     )
     outputs["norm"] = outputs["norm"].mask(outputs["inf_count"] > 0, np.inf)
     outputs["norm"] = outputs["norm"].mask(outputs["nan_count"] > 0, np.nan)
-    frame = pd.concat([parameters, outputs]) if len(outputs) else parameters
-    return frame.sort_values("wall_time", kind="stable", ignore_index=True)
+    frame = pd.concat([parameters, outputs], ignore_index=True) if len(outputs) else parameters
+    return frame.assign(
+        mode=pd.Series("train", frame.index, "object"), call=0, dtype=None, shape=None
+    )
+
+
+def _with_captures(watched: pd.DataFrame, tables: Tables, layer: str | None) -> pd.DataFrame:
+    """A tensor that was both watched and captured has one row."""
+    rows = [row for row in tables.captures() if _within(row.layer, layer)]
+    if not rows:
+        return watched
+    columns = {name: [getattr(row, name) for row in rows] for name in _CAPTURED}
+    columns["count"] = [math.prod(row.shape) for row in rows]
+    columns["histogram"] = [row.histogram or math.nan for row in rows]
+    for name in dict.fromkeys(name for row in rows for name in row.reductions):
+        columns[name] = [row.reductions.get(name, math.nan) for row in rows]
+    captured = _frame([columns], [*columns]).drop_duplicates(_MOMENT, keep="last")
+    both = watched.merge(captured, on=_MOMENT, how="left", suffixes=("", "?"))
+    for name in set(columns) & set(watched.columns) - set(_MOMENT):
+        both[name] = both[name].where(both[name].notna(), both.pop(f"{name}?"))
+    is_new = ~pd.MultiIndex.from_frame(captured[_MOMENT]).isin(
+        pd.MultiIndex.from_frame(watched[_MOMENT])
+    )
+    skipped = captured["step"].isin(watched.loc[watched["skipped"], "step"])
+    alone = captured.assign(skipped=skipped)[is_new].reindex(columns=both.columns)
+    alone = alone.astype({"histogram": "object"})
+    return pd.concat([each for each in (both, alone) if len(each)], ignore_index=True)
 
 
 _ROLES = ("weight", "gradient")
@@ -90,7 +133,9 @@ def _norms(block: UpdateBlock, role: str, layer: str | None) -> dict[str, Any]:
 
 def _frame(parts: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
     frames = [
-        pd.DataFrame({name: pd.Series(part[name], dtype=_DTYPES[name]) for name in columns})
+        pd.DataFrame(
+            {name: pd.Series(part[name], dtype=_DTYPES.get(name, "float64")) for name in columns}
+        )
         for part in parts or [{name: [] for name in columns}]
     ]
     return pd.concat(frames, ignore_index=True)

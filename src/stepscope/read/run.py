@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import pandas as pd
+from numpy.typing import NDArray
 
 from stepscope.errors import NotFoundError
 from stepscope.read import frames
@@ -13,6 +14,7 @@ from stepscope.read.history import History, require_history
 from stepscope.read.logdir import Logdir
 from stepscope.read.media import StoredMedia
 from stepscope.read.status import Status
+from stepscope.read.tensors import Key, TensorIndex
 from stepscope.records import Finding
 from stepscope.rules.diagnosis import in_order, of_run
 from stepscope.storage.store import Store
@@ -23,6 +25,7 @@ class Run:
 
     def __init__(self, store: Store) -> None:
         self.uri = store.uri
+        self._store = store
         self._logdir = Logdir(store, only_root=True)
         self.refresh()
 
@@ -35,6 +38,7 @@ class Run:
                 f"Load one of its {len(names)} runs, such as {self.uri}/{names[0]}."
             )
         (self._contents,) = self._logdir.require_runs()
+        self._index: TensorIndex | None = None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -58,7 +62,7 @@ class Run:
         return frame
 
     def stats(self, *, layer: str | None = None, history: History = "latest") -> pd.DataFrame:
-        """A row for each weight, gradient and output at each step at which it was measured.
+        """A row for each tensor at each step at which it was measured or captured.
 
         ``layer`` keeps one layer and those inside it.
         """
@@ -66,6 +70,18 @@ class Run:
         frame = frames.stats(self._contents, layer, history)
         warn_about(self._contents, "all")
         return frame
+
+    def tensors(self) -> pd.DataFrame:
+        """A row for each tensor that ``tensor`` can load, with its ``dtype`` and ``shape``."""
+        frame = frames.tensors(self._tensors)
+        warn_about(self._contents, "all")
+        return frame
+
+    def tensor(
+        self, name: str, step: int, *, rank: int = 0, mode: str = "train", call: int = 0
+    ) -> NDArray[Any]:
+        """Read one saved tensor, in its own dtype. ``call`` picks among those of one step."""
+        return self._tensors.load(Key(name, rank, mode, step, call))
 
     def media(self, tag: str | None = None, *, history: History = "latest") -> list[StoredMedia]:
         """Each histogram, image, sound, text and PR curve. ``load()`` reads the one you want."""
@@ -82,6 +98,11 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.uri!r} {self.status}>"
+
+    @property
+    def _tensors(self) -> TensorIndex:
+        self._index = self._index or TensorIndex(self._store, self._contents.tables())
+        return self._index
 
 
 def warn_about(run: RunContents, history: History) -> None:

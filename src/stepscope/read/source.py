@@ -16,7 +16,7 @@ from stepscope.formats.updates import UpdateBlock
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.tail import Tail
-from stepscope.records import Finding, NonFinite, Parameter, TensorStats
+from stepscope.records import Capture, Finding, NonFinite, Parameter, TensorStats
 from stepscope.storage.store import Entry, Store
 
 Part = TypeVar("Part", Series, UpdateBlock)
@@ -42,13 +42,18 @@ class Source:
 
         self.updates: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
         self.rows: list[TensorStats | NonFinite | Finding] = []
+        self.captures: dict[str, list[Capture]] = defaultdict(list)
+        self.tensor_files: dict[str, str] = {}
+        """The path of each one that was listed, by its name."""
 
         self._store = store
         self._manifest_entry: Entry | None = None
         self._manifest_damage: list[str] = []
 
     def add_file(self, path: str, file: RunFile, entry: Entry, where: str) -> None:
-        if file.kind != "manifest":
+        if file.kind == "tensors":
+            self.tensor_files[path.rpartition("/")[2]] = path
+        elif file.kind != "manifest":
             self.tails[file.kind].setdefault(path, Tail(self._store, path, entry)).listed = entry
         elif entry != self._manifest_entry:
             try:
@@ -108,6 +113,8 @@ class Source:
             for row in rows:
                 if isinstance(row, UpdateBlock):
                     _append(self.updates[row.parameters], row, lambda part: part.flags.size)
+                elif isinstance(row, Capture):
+                    self.captures[row.name].append(row)
                 else:
                     self.rows.append(row)
         return consumed, damage

@@ -1,14 +1,12 @@
 """What a recorder needs from a framework."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol
 
+from stepscope.record.offers import Later, Offer
 from stepscope.record.writer import Writer
 
-T = TypeVar("T")
-
-Later: TypeAlias = Callable[[], T]
-"""A value that may still be on its way from a device. Call it on the background thread."""
+__all__ = ["Frameworks", "Later", "Watcher"]
 
 
 class Watcher(Protocol):
@@ -27,3 +25,6 @@ class Frameworks(Protocol):
 
     def read_number(self, value: object) -> float | Later[float]:
         """A number or a one-element tensor, as it is now. Raises ``TypeError`` for all else."""
+
+    def offer(self, value: object) -> Offer:
+        """Any framework's tensor, or anything array-like. Raises ``TypeError`` for all else."""

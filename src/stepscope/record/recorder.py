@@ -7,14 +7,17 @@ from types import TracebackType
 from typing import Any, Self, TypeAlias
 
 from stepscope.errors import StepscopeError, describe
+from stepscope.formats.manifest import tensor_counter
 from stepscope.formats.tfevents import to_float32
 from stepscope.media import Loggable
 from stepscope.notices import notify
 from stepscope.record import lifetime
 from stepscope.record.adapter import Frameworks, Later, Watcher
+from stepscope.record.collection import MODES, choices
 from stepscope.record.values import as_step, as_tag, weight_of
 from stepscope.record.writer import RECORD_BYTES, Writer
-from stepscope.records import Media, MediaData, Scalar
+from stepscope.records import Media, MediaData, Mode, Role, Scalar
+from stepscope.rules.tags import is_loss
 
 _Value: TypeAlias = float | Later[float] | MediaData
 
@@ -62,6 +65,24 @@ class Recorder:
                 self._log(writer, values, step)
             except Exception as error:
                 writer.gaps.report("a call to log()", describe(error))
+
+    def save_tensor(
+        self, name: str, value: object, step: int | None = None, *, mode: Mode = "train"
+    ) -> None:
+        """Save a copy of any tensor or array, under the step that ``log`` would choose.
+
+        This never raises. A collection of the role ``custom`` can thin out what is saved.
+        """
+        if writer := self._open_writer():
+            try:
+                name, step = as_tag(name), None if step is None else as_step(step)
+                choices("mode", [mode], MODES)
+                if mode == "train" or step is not None:
+                    step = writer.clock.place([tensor_counter(name)], step)
+                at = writer.clock.step if step is None else step
+                self._capture(writer, "custom", name, value, at, mode)
+            except Exception as error:
+                writer.gaps.report(f"the tensor {name!r}", describe(error))
 
     def flush(self) -> None:
         """Return once everything so far is on this machine's disk, and start its upload."""
@@ -133,6 +154,16 @@ class Recorder:
         if taken:
             at, now = writer.clock.place(taken, step), writer.clock.now()
             writer.submit(partial(_records, at, now, taken), len(taken) + size)
+            if writer.captures.is_due("loss", at):
+                for tag, value in values.items():
+                    if tag in taken and is_loss(tag) and not isinstance(value, Loggable):
+                        self._capture(writer, "loss", tag, value, at, "train")
+
+    def _capture(
+        self, writer: Writer, role: Role, tag: str, value: object, step: int, mode: Mode
+    ) -> None:
+        if request := writer.captures.wanted(role, tag, step, mode):
+            writer.captures.save(request, self._frameworks.offer(value))
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed:

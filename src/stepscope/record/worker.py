@@ -56,6 +56,13 @@ class Worker(Generic[T]):
                 self._changed.notify_all()
             return True
 
+    def wake(self) -> None:
+        """Have the next round begin now, without waiting for it."""
+        if self._pid == os.getpid():
+            with self._lock:
+                self._requests += 1
+                self._changed.notify_all()
+
     def flush(self) -> bool:
         """Wait until everything put so far has been handled. False if that took too long."""
         with self._lock:

@@ -12,17 +12,20 @@ from stepscope.formats import manifest as manifests
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.plain import text
 from stepscope.notices import notify
+from stepscope.record.captures import Captures
 from stepscope.record.clock import StepClock
+from stepscope.record.collection import Collection
 from stepscope.record.gaps import Gaps
+from stepscope.record.tensor_queue import TensorQueue
 from stepscope.record.worker import Worker
-from stepscope.records import Finding, Media, Record
+from stepscope.records import Capture, Finding, Media, Record
 from stepscope.rules import Rule
 from stepscope.rules.base import NOT_MEASURED
 from stepscope.rules.diagnosis import Diagnosis
 from stepscope.storage.local import reason
 from stepscope.storage.outbox import MAX_UNWRITTEN, Outbox
 
-Pending: TypeAlias = Callable[[], Iterable[Record | Media]]
+Pending: TypeAlias = Callable[[], Iterable[Record | Media | Capture]]
 """Records that are finished on the background thread, once a device has delivered its numbers."""
 
 HEARTBEAT = 5.0
@@ -39,7 +42,13 @@ class Writer:
     """
 
     def __init__(
-        self, outbox: Outbox, manifest: Manifest, rules: Iterable[Rule], *, leads: bool = True
+        self,
+        outbox: Outbox,
+        manifest: Manifest,
+        rules: Iterable[Rule],
+        collections: Sequence[Collection] = (),
+        *,
+        leads: bool = True,
     ) -> None:
         self.clock = StepClock(manifest.first_step)
         self.gaps = Gaps(self.clock)
@@ -48,6 +57,8 @@ class Writer:
         events = partial(layout.events_path, self._name, started=manifest.started)
         self._events = outbox.stream(events, tfevents.header)
         self._tables = outbox.stream(partial(layout.tables_path, self._name))
+        self._tensors = TensorQueue(outbox, self._name, self.gaps, self._submit_captures)
+        self.captures = Captures(collections, self._tensors, self.clock, self.gaps)
         self._diagnosis = Diagnosis(rules, self._rule_failed)
         self._error: BaseException | None = None
         self._has_dropped = False
@@ -63,12 +74,17 @@ class Writer:
             self.gaps.report("some steps", "the disk or a rule stopped answering")
 
     def flush(self) -> None:
+        self._tensors.flush()
         self._worker.flush()
 
     def close(self, error: BaseException | None) -> None:
         self._error = error
+        self._tensors.close()
         self._worker.stop()
         self._outbox.close()
+
+    def _submit_captures(self, records: list[Capture | Media]) -> None:
+        self.submit(lambda: records, 2 * len(records))
 
     def _begin_attempt(self) -> None:
         self._manifest.heartbeat_interval = self._outbox.heartbeat_interval
@@ -79,22 +95,24 @@ class Writer:
             self._events.unwritten += tfevents.summary(step, now, hparams.session_start(values))
 
     def _round(self, queued: list[Pending], urgent: bool) -> None:
-        records: list[Record | Media] = []
+        records: list[Record | Media | Capture] = []
         for pending in queued:
             try:
                 records.extend(pending())
             except Exception as error:
                 self.gaps.report("some measurements", describe(error))
+        self.captures.review(final=False)
         # The manifest goes first: after a kill, no stored step may lie beyond its last step.
         if records or urgent or time.time() - self._manifest.heartbeat >= HEARTBEAT:
             self._guard(self._beat)
         self._store(records)
-        self._publish(self._diagnosis.observe(r for r in records if not isinstance(r, Media)))
+        self._publish(self._diagnosis.observe(r for r in records if isinstance(r, Record)))
         if urgent:
             self._outbox.flush()
 
     def _finish(self) -> None:
         self._publish(self._diagnosis.finish())
+        self.captures.review(final=self._leads and not self._error)
         self._outbox.seal()
         self._manifest.status = "failed" if self._error else "finished"
         if self._error:

@@ -40,6 +40,9 @@ class Checkpointed(nn.Module):
         return checkpoint(self.block, self.first(x), use_reentrant=self.reentrant)
 
 
+EVERYTHING = stepscope.Collection(
+    pattern="", every=3, mode=["train", "eval"], save=["tensor", "histogram"]
+)
 MODELS = {
     "transformer": lambda: nn.TransformerEncoder(
         nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2, batch_first=True), 2
@@ -53,13 +56,13 @@ MODELS = {
 }
 
 
-def trace_of_training(make, path, autocast):
+def trace_of_training(make, path, autocast, collections=None):
     """Every loss, evaluation, weight and random state of a short job."""
     for seed in torch.manual_seed, random.seed, np.random.seed:
         seed(0)
     model, seen = make(), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    with stepscope.start(path) if path else nullcontext() as recorder:
+    with stepscope.start(path, collections=collections) if path else nullcontext() as recorder:
         if recorder:
             recorder.watch(model, optimizer)
         for _ in range(7):
@@ -82,13 +85,14 @@ def trace_of_training(make, path, autocast):
 @pytest.mark.parametrize(
     ("name", "autocast"), [*((name, False) for name in MODELS), ("transformer", True)]
 )
-def test_a_watched_job_is_bit_identical(tmp_path, name, autocast):
+@pytest.mark.parametrize("collections", [None, EVERYTHING])
+def test_a_watched_job_is_bit_identical(tmp_path, name, autocast, collections):
     plain = trace_of_training(MODELS[name], None, autocast)
-    watched = trace_of_training(MODELS[name], tmp_path, autocast)
+    watched = trace_of_training(MODELS[name], tmp_path, autocast, collections)
     assert all(torch.equal(a, b) for a, b in zip(plain, watched, strict=True))
     assert stepscope.check(tmp_path) == []
     assert [step for step, _ in points(tmp_path)] == list(range(7))
-    assert set(stepscope.load(tmp_path).stats()["role"]) == {"weight", "gradient", "output"}
+    assert set(stepscope.load(tmp_path).stats()["role"]) >= {"weight", "gradient", "output"}
 
 
 @pytest.mark.parametrize("steps", [0, 2])

@@ -45,7 +45,7 @@ class Inventory:
         self.compiled: list[str] = []
         """Layers inside which no hook is called."""
         self._models: dict[torch.nn.Module, tuple[str, Optimizer | None]] = {}
-        self._groups: dict[Optimizer | None, Group] = {}
+        self.groups: dict[Optimizer | None, Group] = {}
         self._shape: list[int] = []
 
     def add(self, model: torch.nn.Module, optimizer: Optimizer | None) -> None:
@@ -63,13 +63,13 @@ class Inventory:
 
     def versions(self, optimizer: Optimizer | None) -> list[int]:
         """How often each of the optimizer's trainable parameters has been written to."""
-        group = self._groups.get(optimizer) if optimizer else None
+        group = self.groups.get(optimizer) if optimizer else None
         return [each._version for each in group.tensors if each.requires_grad] if group else []
 
     def group(self, optimizer: Optimizer | None) -> Group:
         if self._shape != self._optimizer_shape():
             self.refresh()
-        return self._groups.get(optimizer) or Group()
+        return self.groups.get(optimizer) or Group()
 
     def refresh(self) -> None:
         """Look again: heads get replaced, lazy layers get shapes, optimizers get new groups."""
@@ -79,7 +79,7 @@ class Inventory:
             for index, param_group in enumerate(optimizer.param_groups)
             for tensor in param_group["params"]
         }
-        self._shape, self._groups = self._optimizer_shape(), {}
+        self._shape, self.groups = self._optimizer_shape(), {}
         self.unreadable, self.compiled = [], []
         self.layers.clear()
         names: dict[Optimizer | None, list[Parameter]] = {}
@@ -99,16 +99,16 @@ class Inventory:
                         self.unreadable.append(tag)
                         continue
                     optimizer, index = holders.get(id(tensor), (fallback, None))
-                    group = self._groups.setdefault(optimizer, Group())
+                    group = self.groups.setdefault(optimizer, Group())
                     names.setdefault(optimizer, []).append(Parameter(tag, layer))
                     group.tensors.append(tensor)
                     group.param_groups.append(index)
                     group.users.append(user)
-        for optimizer, group in self._groups.items():
+        for optimizer, group in self.groups.items():
             group.names = tuple(names[optimizer])
 
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for group in self._groups.values() for tensor in group.tensors]
+        return [tensor for group in self.groups.values() for tensor in group.tensors]
 
     def _optimizer_shape(self) -> list[int]:
         return [len(group["params"]) for each in self.optimizers for group in each.param_groups]

@@ -29,6 +29,11 @@ class Layer:
         self.explore = not (self.leaf or kind is nn.Sequential)
         """Whether its own code is unknown, so that its part of the graph must be looked through."""
 
+    @property
+    def tag(self) -> str:
+        """What its inputs and outputs are called. The model itself has no name, but a class."""
+        return self.name or type(self.module).__name__
+
 
 def is_never_called(module: nn.Module) -> bool:
     """Whether it only holds parameters for its parent, as an attention's ``out_proj`` does."""

@@ -16,7 +16,7 @@ from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.probes import Probe, born_between, extremes_unless_ordinary
 from stepscope.frameworks.torch.reductions import statistics
-from stepscope.frameworks.torch.tensors import floats_in
+from stepscope.frameworks.torch.tensors import floats_in, named_tensors
 from stepscope.record.adapter import Later
 from stepscope.record.summary import Summary
 
@@ -87,7 +87,7 @@ class Pass:
             elif self.detailed and probes and outputs:
                 self._excuse_inputs(args, kwargs)
         if self.detailed:
-            self._listener.statistics_guard.run(self._summarize, layer, outputs)
+            self._listener.statistics_guard.run(self._summarize, layer, result)
         if not stack:
             self._hook_backward(outputs)
 
@@ -142,10 +142,9 @@ class Pass:
         for probe in self.probes:
             probe.could_be_mask |= any(probe.extremes is extremes for extremes in given)
 
-    def _summarize(self, layer: Layer, outputs: list[Tensor]) -> None:
-        for position, tensor in enumerate(outputs[:_MAX_OUTPUTS]):
-            tag = layer.name or type(layer.module).__name__
-            tag += f"[{position}]" if position else ""
+    def _summarize(self, layer: Layer, result: object) -> None:
+        floats = [each for each in named_tensors(layer.tag, result) if floats_in(each[1])]
+        for tag, tensor in floats[:_MAX_OUTPUTS]:
             if tag not in self.outputs:
                 self._check(tensor)
                 if id(tensor) not in self._summaries:

@@ -1,10 +1,31 @@
-"""Noticing the steps that a ``GradScaler`` skips."""
+"""Following a ``GradScaler``: its factor, and the steps that it skips."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
+
+
+class Scaling(NamedTuple):
+    """What gradients are still multiplied by, and whether they will be thrown away."""
+
+    scale: Tensor | None = None
+    overflowed: Tensor | None = None
+
+
+UNSCALED = Scaling()
+
+
+def scaling_of(
+    optimizer: Optimizer | None, skips: "SkipDetector | None", *, stepping: bool
+) -> Scaling:
+    if stepping and optimizer:
+        # A GradScaler leaves these on a fused optimizer, which unscales and skips by itself.
+        left = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        return Scaling(*(None if each is None else torch.as_tensor(each) for each in left))
+    return Scaling(skips.scale_in(optimizer)) if skips else UNSCALED
 
 
 class SkipDetector:
@@ -21,8 +42,10 @@ class SkipDetector:
     def backward_began(self) -> None:
         self._notes = getattr(self._scaler, "_per_optimizer_states", {})  # absent when disabled
 
-    def scale(self) -> Tensor | None:
-        return getattr(self._scaler, "_scale", None)
+    def scale_in(self, optimizer: Optimizer | None) -> Tensor | None:
+        """The factor that is in the gradients of an optimizer which has yet to step."""
+        stage = self._notes.get(id(optimizer), {}).get("stage", OptState.READY)
+        return getattr(self._scaler, "_scale", None) if stage is OptState.READY else None
 
     def stepped(self) -> None:
         self._notes = {}

@@ -1,7 +1,7 @@
 """Finding the tensors that can be measured."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -28,19 +28,43 @@ def floats_in(value: object, depth: int = 0) -> list[Tensor]:
         return [value] if dense and is_plain(value) else []
     if depth == _MAX_DEPTH:
         return []
-    if isinstance(value, tuple | list):
-        items = value
-    elif isinstance(value, Mapping):
-        items = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    else:
-        return []
     found = []
-    for item in items:
+    for _, item in _items(value):
         if item is not None:
             found += floats_in(item, depth + 1)
     return found
+
+
+def named_tensors(tag: str, value: object) -> list[tuple[str, Tensor]]:
+    """The tensors in a layer's arguments or result: ``fc``, ``fc[1]``, ``fc[logits]``."""
+    named, unnamed = [], 0
+    for keys, tensor in _walk(value, 0):
+        if not keys:
+            keys, unnamed = [unnamed] if unnamed else [], unnamed + 1
+        named.append((tag + "".join(f"[{key}]" for key in keys), tensor))
+    return named
+
+
+def _walk(
+    value: object, depth: int, keys: tuple[object, ...] = ()
+) -> Iterator[tuple[list[object], Tensor]]:
+    if isinstance(value, Tensor):
+        yield [*keys], value
+    elif depth <= _MAX_DEPTH:
+        for key, item in _items(value):
+            # A position matters only below a key. Elsewhere the tensors are simply numbered.
+            is_named = keys or not isinstance(value, tuple | list)
+            yield from _walk(item, depth + 1, (*keys, key) if is_named else ())
+
+
+def _items(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, tuple | list):
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(value):
+        return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
+    return ()
 
 
 def values_of(tensor: Tensor) -> Tensor:

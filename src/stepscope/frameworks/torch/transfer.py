@@ -16,13 +16,23 @@ def fetch(tensor: Tensor) -> Later[Any]:
     if not tensor.is_cuda:
         values = tensor.tolist()
         return lambda: values
-    copy = tensor.detach().to("cpu", non_blocking=True)
+    copy = to_host(tensor.detach())
+    return lambda: copy().tolist()
+
+
+def to_host(tensor: Tensor) -> Later[Tensor]:
+    """A contiguous copy of the tensor's present values."""
+    copy = tensor.to(
+        "cpu", non_blocking=tensor.is_cuda, copy=True, memory_format=torch.contiguous_format
+    )
+    if not tensor.is_cuda:
+        return lambda: copy
     arrived = torch.cuda.Event(blocking=True)
     arrived.record(torch.cuda.current_stream(tensor.device))
 
-    def wait() -> Any:
+    def wait() -> Tensor:
         arrived.synchronize()
-        return copy.tolist()
+        return copy
 
     return wait
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.inventory import Group
 from stepscope.frameworks.torch.reductions import norms, statistics
+from stepscope.frameworks.torch.scaler import UNSCALED, Scaling
 from stepscope.frameworks.torch.tensors import values_of
 from stepscope.frameworks.torch.transfer import read_number
 from stepscope.record.adapter import Later
@@ -24,6 +25,7 @@ class Measurement:
     """One group's numbers for one step. It is filled on the training thread, read on the other."""
 
     # Class defaults, so that an ordinary step makes as few objects as it can.
+    scaling = UNSCALED
     _flags: Sequence[int] = ()
     _with_gradient: Sequence[int] = ()
     _gradient_norms: Later[list[float]] = list
@@ -45,17 +47,14 @@ class Measurement:
         """About how many small records this weighs."""
         return len(self._names) * 16 if self._detail else len(self._names) // 2
 
-    def before_update(self, optimizer: object) -> None:
-        # A GradScaler leaves these on a fused optimizer, which unscales and skips by itself.
-        self.scaled_by(getattr(optimizer, "grad_scale", None))
-        if (overflowed := getattr(optimizer, "found_inf", None)) is not None:
-            self._overflowed = read_number(torch.as_tensor(overflowed))
+    def before_update(self, scaling: Scaling) -> None:
+        self.scaling = scaling
+        if scaling.scale is not None:
+            self._scale = read_number(scaling.scale)
+        if scaling.overflowed is not None:
+            self._overflowed = read_number(scaling.overflowed)
         if self._detail:
             self._before = self._detail.run(lambda: [each.clone() for each in self._samples()])
-
-    def scaled_by(self, scale: Tensor | None) -> None:
-        if scale is not None:
-            self._scale = read_number(torch.as_tensor(scale))
 
     @property
     def has_gradients(self) -> bool:

@@ -1,50 +1,28 @@
 """Follows a PyTorch training loop, and submits each step's records."""
 
 import operator
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from stepscope.frameworks.torch.activations import ActivationHooks
+from stepscope.frameworks.torch.collecting import Collector
 from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.inventory import Inventory
 from stepscope.frameworks.torch.layers import LayerHooks
-from stepscope.frameworks.torch.passes import Output, Pass
+from stepscope.frameworks.torch.parameters import ParameterHooks
+from stepscope.frameworks.torch.passes import Pass
 from stepscope.frameworks.torch.probes import Probe, Probes
-from stepscope.frameworks.torch.scaler import SkipDetector
+from stepscope.frameworks.torch.scaler import SkipDetector, scaling_of
 from stepscope.frameworks.torch.updates import Measurement
+from stepscope.frameworks.torch.work import Work
 from stepscope.record import schedule
 from stepscope.record.writer import Writer
-from stepscope.records import Outcome, Record
-
-
-class _Work:
-    """What the passes since the last optimizer step have shown."""
-
-    __slots__ = ("backward_id", "backward_passes", "logs_before", "outputs", "probes", "versions")
-
-    def __init__(self, logs_before: int) -> None:
-        self.logs_before = logs_before
-        self.probes: Probes | None = None
-        self.outputs: dict[str, Output] = {}
-        self.backward_passes = 0
-        self.backward_id: int | None = None
-        self.versions: list[int] = []
-
-    def records(
-        self, step: int, wall_time: float, outcome: Outcome, measurement: Measurement | None
-    ) -> Iterator[Record]:
-        if self.probes:
-            yield from self.probes.sightings(step, wall_time)
-        if measurement:
-            yield from measurement.records(step, wall_time, outcome, self.backward_passes)
-        for tag, (layer, summary) in self.outputs.items():
-            yield summary().record(step, wall_time, "output", tag, layer)
+from stepscope.records import Mode, Outcome
 
 
 class TorchWatcher:
@@ -53,16 +31,19 @@ class TorchWatcher:
         self.statistics_guard = Guard("the scheduled statistics", writer.gaps)
         self._norms_guard = Guard("weight and gradient norms", writer.gaps)
         self._steps_guard = Guard("the model's steps", writer.gaps)
+        self._collecting_guard = Guard("collections", writer.gaps)
+        self._collector = Collector(writer.captures)
         self._writer, self._clock = writer, writer.clock
         self._inventory = Inventory()
         self._layer_hooks: LayerHooks | None = None
         self._optimizer_hooks: list[RemovableHandle] = []
-        self._parameter_hooks: list[RemovableHandle] = []
+        self._parameter_hooks = ParameterHooks(partial(self._steps_guard.run, self._backward_began))
+        self._activation_hooks: ActivationHooks | None = None
         self._counting_optimizer: Optimizer | None = None
         self._resting: list[Optimizer] = []  # those that counted until another was watched
         self._counting_since = 0
         self._skips: SkipDetector | None = None
-        self._work: _Work | None = None
+        self._work: Work | None = None
         self._called: dict[Optimizer | None, set[str]] = {None: set()}
         self._measuring: dict[Optimizer | None, Measurement | None] = {}
         self._steps_done = 0
@@ -82,7 +63,11 @@ class TorchWatcher:
             self._skips = SkipDetector(scaler)
         self._inventory.add(model, optimizer)
         self._layer_hooks = self._layer_hooks or LayerHooks(self, self._inventory.layers)
-        self._hook_parameters(True)
+        self._parameter_hooks.place_on(self._inventory.tensors())
+        if not self._activation_hooks and self._writer.captures.follows_passes():
+            self._activation_hooks = ActivationHooks(
+                self._collector, self._inventory.layers, self._collecting_guard, self._pass_began
+            )
 
     def _follow(self, optimizer: Optimizer) -> None:
         # A compiled optimizer breaks its graph on both sides of the update, so this is harmless.
@@ -102,12 +87,13 @@ class TorchWatcher:
 
     def close(self) -> None:
         self._steps_guard.run(self._finish)
-        for guard in self.layers_guard, self.statistics_guard, self._norms_guard, self._steps_guard:
-            guard.on = False  # graphs that are still alive keep their hooks
-        if self._layer_hooks:
-            self._layer_hooks.remove()
-        for handle in self._optimizer_hooks + self._parameter_hooks:
-            handle.remove()
+        for guard in vars(self).values():
+            if isinstance(guard, Guard):
+                guard.on = False  # graphs that are still alive keep their hooks
+        for hooks in self._layer_hooks, self._activation_hooks, *self._optimizer_hooks:
+            if hooks:
+                hooks.remove()
+        self._parameter_hooks.place_on(())
         self._inventory, self._work, self._measuring, self._called = Inventory(), None, {}, {}
         self._counting_optimizer, self._skips, self._resting = None, None, []
 
@@ -162,24 +148,26 @@ class TorchWatcher:
         """With no optimizer to watch, this is the last moment when gradients are sure to exist."""
         self._measuring[None] = self._norms_guard.run(self._measure, None, True)
 
-    def _hook_parameters(self, wanted: bool) -> None:
-        """Compiled code calls no layer hook, but its backward pass still reaches the parameters."""
-        while self._parameter_hooks:
-            self._parameter_hooks.pop().remove()
-        if wanted:
-            self._parameter_hooks = [
-                tensor.register_post_accumulate_grad_hook(self._on_gradient)
-                for tensor in self._inventory.tensors()
-                if tensor.requires_grad and tensor.is_leaf
-            ]
+    def _pass_began(self, mode: Mode) -> int:
+        """The step to which a call of the model belongs, for collections."""
+        if mode == "train":
+            self._begin_work()
+            return self._open_step()
+        step = self._clock.step
+        for optimizer, group in self._inventory.groups.items():
+            self._collector.weights(group, optimizer, step, mode)
+        self._collector.buffers(self._inventory, step, mode)
+        return step
 
-    def _on_gradient(self, _: torch.Tensor) -> None:
-        if not is_dynamo_compiling():
-            self._steps_guard.run(self._backward_began)
+    def _open_step(self) -> int:
+        """With no optimizer, the clock moves only at the next ``log``, so look ahead to that."""
+        unlogged = self._work and self._work.logs_before == self._clock.logs
+        ahead = not self._counting_optimizer and self._clock.step_is_over and unlogged
+        return self._clock.step + bool(ahead)
 
     # Steps.
 
-    def _begin_work(self) -> _Work:
+    def _begin_work(self) -> Work:
         """Training work was seen. First end the step before it, if no optimizer hook has."""
         optimizer = self._counting_optimizer
         if self._work and self._work.backward_passes and (outcome := self._unannounced(self._work)):
@@ -187,10 +175,10 @@ class TorchWatcher:
         if optimizer:
             self._clock.begin_step()
         if self._work is None:
-            self._work = _Work(self._clock.logs)
+            self._work = Work(self._clock.logs)
         return self._work
 
-    def _unannounced(self, work: _Work) -> Outcome | None:
+    def _unannounced(self, work: Work) -> Outcome | None:
         """How the step of this work ended, if it did so with no hook to say it."""
         optimizer, logged = self._counting_optimizer, self._clock.logs > work.logs_before
         if optimizer is None:
@@ -213,7 +201,7 @@ class TorchWatcher:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer in self._measuring:  # a subclass that calls super().step() fires it twice
             if _has_closure(args, kwargs) and (measurement := self._measuring[optimizer]):
-                self._norms_guard.run(measurement.take_gradients)
+                self._norms_guard.run(self._take_gradients, measurement)
             self._steps_guard.run(self._end_update, optimizer, "applied")
 
     def _begin_update(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -225,24 +213,30 @@ class TorchWatcher:
             if self._skips:
                 self._skips.stepped()
             self._clock.begin_step()
-            self._work = self._work or _Work(self._clock.logs)
+            self._work = self._work or Work(self._clock.logs)
         self._measuring[optimizer] = self._norms_guard.run(
-            self._measure, optimizer, not has_closure
+            self._measure, optimizer, not has_closure, True
         )
 
-    def _measure(self, optimizer: Optimizer | None, with_gradients: bool) -> Measurement:
+    def _measure(
+        self, optimizer: Optimizer | None, with_gradients: bool, stepping: bool = False
+    ) -> Measurement:
         due = schedule.is_due(self._clock_steps(optimizer))
         if due:
             self._refresh_inventory()
         measurement = Measurement(
             self._inventory.group(optimizer), self.statistics_guard if due else None
         )
-        measurement.before_update(optimizer)
-        if optimizer is None and self._skips:
-            measurement.scaled_by(self._skips.scale())
+        measurement.before_update(scaling_of(optimizer, self._skips, stepping=stepping))
         if with_gradients:
-            measurement.take_gradients()
+            self._take_gradients(measurement)
         return measurement
+
+    def _take_gradients(self, measurement: Measurement) -> None:
+        measurement.take_gradients()
+        self._collecting_guard.run(
+            self._collector.gradients, measurement.group, self._open_step(), measurement.scaling
+        )
 
     def _clock_steps(self, optimizer: Optimizer | None) -> int:
         """Another optimizer may step after the counting one, and still belong to its step."""
@@ -261,7 +255,7 @@ class TorchWatcher:
             )
 
     def _end_update(self, optimizer: Optimizer | None, outcome: Outcome) -> None:
-        work, self._work = self._work or _Work(0), None
+        work, self._work = self._work or Work(0), None
         called, self._called[optimizer] = self._called[optimizer], set()
         step, wall_time = self._clock.step, self._clock.now()
         measurement = self._measuring.pop(optimizer, None) or self._norms_guard.run(
@@ -270,12 +264,16 @@ class TorchWatcher:
         if measurement:
             flags = measurement.group.flags(optimizer, called)
             self._norms_guard.run(measurement.take_weights, flags)
+            self._collecting_guard.run(
+                self._collector.weights, measurement.group, optimizer, step, "train"
+            )
         size = 8 * len(work.outputs) + (measurement.size if measurement else 0)
         if work.probes:
             self.layers_guard.run(work.probes.seal)
             size += work.probes.count
         self._writer.submit(partial(work.records, step, wall_time, outcome, measurement), size)
         if optimizer is self._counting_optimizer:
+            self._collecting_guard.run(self._collector.buffers, self._inventory, step, "train")
             self._next_step(saw_layers=bool(called), saw_backward=bool(work.backward_passes))
             if not called and self.layers_guard.on and measurement and measurement.has_gradients:
                 self._writer.gaps.report(
@@ -287,11 +285,14 @@ class TorchWatcher:
         self._steps_done += 1
         if self._skips:
             self._skips.stepped()
-        if self._layer_hooks:
-            self._layer_hooks.abandon_call()
+        for hooks in self._layer_hooks, self._activation_hooks:
+            if hooks:
+                hooks.abandon_call()
         need_parameter_hooks = not (saw_layers and saw_backward and self.layers_guard.on)
         if need_parameter_hooks != bool(self._parameter_hooks):
-            self._hook_parameters(need_parameter_hooks)
+            self._parameter_hooks.place_on(
+                self._inventory.tensors() if need_parameter_hooks else ()
+            )
 
     def _finish(self) -> None:
         """The step in which a job stops is often the one that explains why."""

@@ -1,0 +1,97 @@
+"""The hooks that offer layers' inputs and outputs, and losses, to collections.
+
+They exist only in a run that collects these, and unlike the health checks they follow evaluation.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as global_hooks
+from torch.nn.modules.loss import _Loss
+
+from stepscope.frameworks.torch.collecting import Collector
+from stepscope.frameworks.torch.guard import Guard, is_eager
+from stepscope.frameworks.torch.kinds import Layer
+from stepscope.frameworks.torch.tensors import named_tensors
+from stepscope.records import Mode
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.outermost: nn.Module | None = None
+        self.moment: tuple[int, Mode] | None = None
+        """The step and mode of the pass that is running, or that ran last."""
+
+
+class ActivationHooks:
+    def __init__(
+        self,
+        collector: Collector,
+        layers: dict[int, Layer],
+        guard: Guard,
+        pass_began: Callable[[Mode], int],
+    ) -> None:
+        """``pass_began`` is told of each call into a model, and answers with its step."""
+        self._collector, self._layers, self._guard = collector, layers, guard
+        self._pass_began = pass_began
+        self._current = _Current()
+        self._pid = os.getpid()
+        self._handles = [
+            global_hooks.register_module_forward_pre_hook(self._before),
+            global_hooks.register_module_forward_hook(self._after, always_call=True),
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._layers, self._current = {}, _Current()
+
+    def abandon_call(self) -> None:
+        self._current.outermost = None
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not is_dynamo_compiling() and id(module) in self._layers:
+            self._guard.run(self._enter, module, args, sys._getframe(1))
+
+    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
+        if not is_dynamo_compiling() and (id(module) in self._layers or isinstance(module, _Loss)):
+            self._guard.run(self._leave, module, result)
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+        current = self._current
+        if not self._counts():
+            return
+        if current.outermost is None or current.outermost is module:
+            mode: Mode = "train" if module.training and torch.is_grad_enabled() else "eval"
+            current.outermost, current.moment = module, (self._pass_began(mode), mode)
+        if current.moment and self._collector.captures.is_due("input", *current.moment):
+            # A global hook is not given keywords until the call is over, and may have changed them.
+            keywords = caller.f_locals.get("kwargs")
+            layer = self._layers[id(module)]
+            named = named_tensors(layer.tag, (args, keywords))
+            self._collector.offer("input", named, layer.name, *current.moment)
+
+    def _leave(self, module: nn.Module, result: Any) -> None:
+        current, layer = self._current, self._layers.get(id(module))
+        if not (current.moment and self._counts()):
+            return
+        if current.outermost is module:
+            current.outermost = None
+        if layer and self._collector.captures.is_due("output", *current.moment):
+            named = named_tensors(layer.tag, result)
+            self._collector.offer("output", named, layer.name, *current.moment)
+        if isinstance(module, _Loss):
+            layer = layer or Layer("", module)
+            named = named_tensors(layer.tag, result)
+            self._collector.offer("loss", named, layer.name, *current.moment)
+
+    def _counts(self) -> bool:
+        """A checkpointed block that is computed again in the backward pass does not."""
+        return is_eager() and torch._C._current_graph_task_id() < 0 and self._pid == os.getpid()

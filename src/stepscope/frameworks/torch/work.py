@@ -1,0 +1,32 @@
+"""What is gathered during one step."""
+
+from collections.abc import Iterator
+
+from stepscope.frameworks.torch.passes import Output
+from stepscope.frameworks.torch.probes import Probes
+from stepscope.frameworks.torch.updates import Measurement
+from stepscope.records import Outcome, Record
+
+
+class Work:
+    """What the passes since the last optimizer step have shown."""
+
+    __slots__ = ("backward_id", "backward_passes", "logs_before", "outputs", "probes", "versions")
+
+    def __init__(self, logs_before: int) -> None:
+        self.logs_before = logs_before
+        self.probes: Probes | None = None
+        self.outputs: dict[str, Output] = {}
+        self.backward_passes = 0
+        self.backward_id: int | None = None
+        self.versions: list[int] = []
+
+    def records(
+        self, step: int, wall_time: float, outcome: Outcome, measurement: Measurement | None
+    ) -> Iterator[Record]:
+        if self.probes:
+            yield from self.probes.sightings(step, wall_time)
+        if measurement:
+            yield from measurement.records(step, wall_time, outcome, self.backward_passes)
+        for tag, (layer, summary) in self.outputs.items():
+            yield summary().record(step, wall_time, "output", tag, layer)

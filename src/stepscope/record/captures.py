@@ -1,0 +1,82 @@
+"""Collections, as a framework's adapter sees them.
+
+if captures.is_due("gradient", step):
+    for tag, gradient in gradients.items():
+        if request := captures.wanted("gradient", tag, step):
+            captures.save(request, gradient)
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stepscope.errors import describe
+from stepscope.formats.plain import text
+from stepscope.record.clock import StepClock
+from stepscope.record.collection import Collection
+from stepscope.record.gaps import Gaps
+from stepscope.record.offers import Offer, offer_array
+from stepscope.record.selection import Selection
+from stepscope.record.tensor_queue import Request, TensorQueue
+from stepscope.records import Mode, Role, tensor_name
+
+_WHOLE = frozenset({"tensor"})
+_MADE_IN_A_PASS: tuple[Role, ...] = ("input", "output", "loss")
+
+
+class Captures:
+    """Nothing here raises or waits."""
+
+    def __init__(
+        self, collections: Sequence[Collection], queue: TensorQueue, clock: StepClock, gaps: Gaps
+    ) -> None:
+        self._collections = collections
+        self._selection = Selection(collections, clock.step)
+        self._queue, self._clock, self._gaps = queue, clock, gaps
+
+    def follows_passes(self) -> bool:
+        """Whether anything is ever wanted from a forward pass, and so worth a hook."""
+        return any(
+            mode != "train" or collection._takes(role)
+            for collection in self._collections
+            for mode in collection._modes
+            for role in _MADE_IN_A_PASS
+        )
+
+    def is_due(self, role: Role, step: int, mode: Mode = "train") -> bool:
+        """Whether any tensor of a role may be wanted, and so worth looking for."""
+        return self._selection.is_due(role, step, mode)
+
+    def wanted(
+        self, role: Role, tag: str, step: int, mode: Mode = "train", *, layer: str = ""
+    ) -> Request | None:
+        """What is wanted of a tensor, if anything. Ask once each time that it is made."""
+        name = tensor_name(role, tag)
+        unasked = role == "custom" and not self._selection.picks(role, name)
+        if not (unasked or self.is_due(role, step, mode)):
+            return None
+        call = self._selection.count_call(role, name, step, mode)
+        forms = self._selection.forms(role, name, step, mode, call)
+        if not (forms or unasked):
+            return None
+        now = self._clock.now()
+        return Request(step, now, mode, call, role, text(tag), text(layer), forms or _WHOLE)
+
+    def save(self, request: Request, value: Offer | Any) -> None:
+        """Capture an array-like value as it is now, or an ``Offer`` of one that is on a device."""
+        try:
+            self._queue.put(request, value if isinstance(value, Offer) else offer_array(value))
+        except Exception as error:
+            self.failed(request, error)
+
+    def failed(self, request: Request, error: Exception) -> None:
+        name = tensor_name(request.role, request.tag)
+        self._gaps.report(f"the tensor {name!r}", describe(error))
+
+    def review(self, *, final: bool) -> None:
+        """Report the collections that have got nothing."""
+        last = -1 if self._clock.last_step is None else self._clock.last_step
+        for collection, why in self._selection.verdicts(last, final=final).items():
+            if why:
+                self._gaps.report(collection, why)
+            else:
+                self._gaps.withdraw(collection)
