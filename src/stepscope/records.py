@@ -35,6 +35,8 @@ MediaKind: TypeAlias = Literal["histogram", "image", "audio", "text", "pr_curve"
 Outcome: TypeAlias = Literal["applied", "skipped", "unfinished", "unknown"]
 
 SEVERITIES: Final[tuple[Severity, ...]] = ("info", "warning", "critical")
+BINS: Final = 64
+"""How many a ``TensorStats`` histogram has, unless all of its values are equal."""
 
 FOLDERS: Final[Mapping[Role, str]] = {
     "weight": "weights",
@@ -84,6 +86,8 @@ class Flag:
     """Its learning rate was zero."""
     CALLED: Final = 16
     """Its layer was seen in a forward pass."""
+    SHARD: Final = 32
+    """Its norms are this rank's share: the squares of all ranks' add up to those of the whole."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -112,6 +116,7 @@ class TensorStats:
     Moments, extremes and the histogram cover the finite values, and are NaN or empty if there
     are none. The histogram has equal bins from ``min`` to ``max``. Only a weight has an
     ``update_ratio``: the norm of this step's change over the norm of the weight before it.
+    If they cover only one rank's shard, ``shard_of`` is the whole tensor's count, or 0 if unknown.
     """
 
     step: int
@@ -129,6 +134,7 @@ class TensorStats:
     inf_count: int
     histogram: tuple[int, ...]
     update_ratio: float | None = None
+    shard_of: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,7 +226,8 @@ class Capture:
     """What a collection or ``save_tensor`` kept of one tensor. Rules are not shown these.
 
     ``call`` counts the times that the tensor was made in this step and mode. The values are in
-    ``file`` from byte ``offset`` on, unless they were not asked for or were ``dropped``.
+    ``file`` from byte ``offset`` on, unless they were not asked for or were ``dropped``. One
+    rank's shard has the ``whole_shape`` of its tensor, and the ``corner`` at which it lies in that.
     """
 
     step: int
@@ -238,6 +245,8 @@ class Capture:
     offset: int | None = None
     checksum: int | None = None
     dropped: str | None = None
+    whole_shape: tuple[int, ...] = ()
+    corner: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -271,7 +280,7 @@ class Finding:
     def __str__(self) -> str:
         place = [
             None if self.step is None else f"step {self.step}",
-            f"rank {self.rank}" if self.rank else None,
+            None if self.rank is None else f"rank {self.rank}",
             self.layer or self.tag,
         ]
         headline = "  ".join(filter(None, [self.severity, self.rule, *place]))

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from stepscope.record.summary import BINS, summarize
+from stepscope.record.summary import summarize
+from stepscope.records import BINS
 
 RNG = np.random.default_rng(0)
 

@@ -3,27 +3,30 @@
 import os
 import time
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import psutil
+
+from stepscope.api.attempts import next_attempt
 from stepscope.api.outboxes import deliver_leftovers, is_disabled, with_outbox
-from stepscope.errors import NotFoundError
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.plain import plain
 from stepscope.formats.process import this_process
 from stepscope.frameworks import InstalledFrameworks
+from stepscope.frameworks.ranks import Rank, this_rank
 from stepscope.notices import notify
-from stepscope.read.contents import RunContents
-from stepscope.read.logdir import Logdir
-from stepscope.record.collection import Collections, resolve_collections
+from stepscope.record.collection import Collections, choices, resolve_collections
 from stepscope.record.recorder import Recorder
 from stepscope.record.values import as_step
 from stepscope.record.writer import Writer
 from stepscope.rules.diagnosis import Rules, resolve_rules
 from stepscope.storage.local import LocalStore
-from stepscope.storage.retries import first_contact
-from stepscope.storage.store import Store
 from stepscope.storage.uris import Uri, open_for_reading, open_store
+
+_unnamed_runs = count()
 
 
 def start(
@@ -34,6 +37,7 @@ def start(
     resume: bool = False,
     collections: Collections | None = None,
     rules: Rules | None = None,
+    ranks: Literal["one", "all"] = "one",
 ) -> Recorder:
     """Begin recording a run, or a new attempt at an existing one.
 
@@ -45,6 +49,7 @@ def start(
         resume: Count on from the run's last step. ``step`` takes precedence.
         collections: Tensors to capture as well, each a ``Collection`` or the name of a role.
         rules: The rules to run while training, in place of the default ones.
+        ranks: Whose scalars and tensors a distributed job keeps. Every rank's health is recorded.
     """
     if is_disabled():
         return Recorder("" if uri is None else os.fspath(uri), None, InstalledFrameworks())
@@ -53,67 +58,45 @@ def start(
         raise TypeError(f"config must be a mapping, not {type(config).__name__}.")
     step = None if step is None else as_step(step)
     wanted, live_rules = resolve_collections(collections), resolve_rules(rules)
-    store = open_for_reading(_new_run_path() if uri is None else uri)
+    rank = this_rank()
+    logs = "all" in choices("choice of ranks", [ranks], ("one", "all")) or rank.number == 0
+    store = open_for_reading(_new_run_path(rank) if uri is None else uri)
     deliver_leftovers(store)
-    earlier = _earlier_attempts(store)
-    now = time.time()
+    attempt, now = next_attempt(store, rank, step, resume), time.time()
     manifest = Manifest(
-        attempt=_next_attempt(earlier),
-        first_step=_first_step(earlier, step, resume),
+        attempt=attempt.number,
+        first_step=attempt.first_step,
         started=now,
         heartbeat=now,
+        rank=rank.number,
+        world_size=rank.world_size,
         process=this_process(),
         config=settings,
     )
-    writer = with_outbox(store, lambda outbox: Writer(outbox, manifest, live_rules, wanted))
+    make = partial(Writer, collections=wanted, logs=logs)
+    writer = with_outbox(store, lambda outbox: make(outbox, manifest, live_rules))
     place = store.root if isinstance(store, LocalStore) else store.uri
 
     def writer_for_child(step: int) -> Writer:
         own = replace(manifest, first_step=step)
-        return with_outbox(
-            open_store(place), lambda outbox: Writer(outbox, own, [], wanted, leads=False)
-        )
+        return with_outbox(open_store(place), lambda outbox: make(outbox, own, [], leads=False))
 
-    if uri is None:
+    if rank.number == 0 and uri is None:
         notify(f"recording to {store.uri}")
-    elif earlier and earlier.last_step is not None and step is None and not resume:
+    elif rank.number == 0 and attempt.earlier_step is not None and step is None and not resume:
         notify(
-            f"{store.uri} already holds a run, up to step {earlier.last_step}. Starting again from "
-            "step 0: the earlier steps are kept, but hidden. Pass resume=True or step=N to go on."
+            f"{store.uri} already holds a run, up to step {attempt.earlier_step}. Starting again "
+            "from step 0: the earlier steps are kept, but hidden. Pass resume=True or step=N to "
+            "go on."
         )
     return Recorder(store.uri, writer, InstalledFrameworks(), writer_for_child)
 
 
-def _new_run_path() -> Path:
-    # Not from `random`, whose stream belongs to the job.
-    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
-
-
-def _earlier_attempts(store: Store) -> RunContents | None:
-    logdir = Logdir(store, only_root=True)
-    try:
-        if not isinstance(store, LocalStore):
-            first_contact(store.uri, logdir.refresh)
-        elif os.path.isdir(store.root):  # noqa: PTH112 (Path.is_dir raises if a parent is private)
-            logdir.refresh()
-        return logdir.require_runs()[0]
-    except NotFoundError:
-        return None
-
-
-def _next_attempt(earlier: RunContents | None) -> int:
-    last = earlier.sources[-1].attempt if earlier else None
-    return 0 if last is None else last + 1
-
-
-def _first_step(earlier: RunContents | None, step: int | None, resume: bool) -> int:
-    if step is not None:
-        return step
-    if not (resume and earlier):
-        return 0
-    last = -1 if earlier.last_step is None else earlier.last_step
-    if earlier.status not in ("finished", "failed"):  # a bucket's manifest lags behind its data
-        counters = {tag for manifest in earlier.manifests for tag in manifest.own_counters}
-        for tag in set(earlier.tags()) - counters:
-            last = int(earlier.series(tag).steps.max(initial=last))
-    return last + 1
+def _new_run_path(rank: Rank) -> Path:
+    if rank.world_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        # The ranks on one machine have their launcher in common.
+        launcher = psutil.Process(os.getppid())
+        when, suffix = launcher.create_time(), f"{launcher.pid}-{next(_unnamed_runs)}"
+    else:
+        when, suffix = time.time(), os.urandom(2).hex()  # `random`'s stream belongs to the job
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(when))}-{suffix}")

@@ -50,7 +50,7 @@ def _describe(run: "RunContents") -> dict[str, Any]:
         "run": run.name,
         "status": run.status,
         "last_step": run.last_step,
-        "attempts": len(run.manifests),
+        "attempts": len({manifest.attempt for manifest in run.manifests}),
         "updated": run.latest.heartbeat if run.latest else run.modified,
         "error": run.latest and run.latest.error,
     }

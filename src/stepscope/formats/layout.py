@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 FOLDER = "stepscope"
 
-_WRITER = r"\d{4,}-[0-9a-f]{8}"
+_WRITER = r"\d{4,}-[0-9a-f]{8}(?:-r\d+)?"
 _OWN_FILE = re.compile(
     rf"(?:(?P<run>.*)/)?{FOLDER}/(?P<writer>{_WRITER})/"
     r"(?:(?P<manifest>writer\.json)|tables-\d+\.records|(?P<tensors>tensors/[^/]+\.safetensors))",
@@ -27,17 +27,26 @@ class RunFile(NamedTuple):
     writer: str | None
 
 
-def new_writer(attempt: int | None, started: float) -> str:
+def new_writer(attempt: int | None, started: float, rank: int = 0) -> str:
     """A unique name that sorts in order within a second, as TensorBoard reads files by name.
 
     A ``SummaryWriter`` belongs to no attempt.
     """
     order = f"t{int(started % 1 * 1e6):06d}" if attempt is None else f"{attempt:04d}"
-    return f"{order}-{os.urandom(4).hex()}"
+    return f"{order}-{os.urandom(4).hex()}" + (f"-r{rank}" if rank else "")
 
 
 def attempt_of(writer: str | None) -> int | None:
     return None if writer is None or writer.startswith("t") else int(writer.partition("-")[0])
+
+
+def rank_of(writer: str | None) -> int:
+    return int(writer.partition("-r")[2] or 0) if writer else 0
+
+
+def rank_prefix(rank: int) -> str:
+    """Where a rank's event files go, and what its tags begin with when they are read."""
+    return f"rank-{rank}/" if rank else ""
 
 
 def parent_of_trial(run: str) -> str | None:
@@ -60,7 +69,8 @@ def tensors_path(writer: str, mode: str, step: int, index: int) -> str:
 
 def events_path(writer: str, segment: int, *, started: float) -> str:
     host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())[:64]
-    return f"events.out.tfevents.{int(started):010d}.{host}.{writer}.{segment:06d}"
+    name = f"events.out.tfevents.{int(started):010d}.{host}.{writer}.{segment:06d}"
+    return rank_prefix(rank_of(writer)) + name
 
 
 def identify(path: str) -> RunFile | None:
@@ -74,4 +84,7 @@ def identify(path: str) -> RunFile | None:
     if "tfevents" not in name or name.endswith((".profile-empty", ".sagemaker-uploaded")):
         return None
     own = _OWN_EVENTS.fullmatch(name)
-    return RunFile(folder or ".", "events", own["writer"] if own else None)
+    writer = own["writer"] if own else None
+    if f"/{folder}/".endswith(f"/{rank_prefix(rank_of(writer))}") and rank_of(writer):
+        folder = folder.rpartition("/")[0]
+    return RunFile(folder or ".", "events", writer)

@@ -22,6 +22,7 @@ class Manifest:
     status: WriterStatus = "running"
     heartbeat_interval: float = 5.0
     rank: int = 0
+    world_size: int = 1
     last_step: int | None = None
     error: str | None = None
     traceback: str | None = None
@@ -39,6 +40,7 @@ _JSON_TYPES: dict[str, Any] = {
     "heartbeat_interval": int | float,
     "status": str,
     "rank": int,
+    "world_size": int,
     "last_step": int | None,
     "error": str | None,
     "traceback": str | None,
@@ -65,7 +67,7 @@ def decode(data: bytes, where: str) -> Manifest:
         fields = json.loads(data)
         version = fields["format_version"]
         if version <= FORMAT_VERSION:
-            return _manifest(fields)
+            return _manifest({"world_size": 1} | fields)
     except KeyError as error:
         raise FormatError(f"it has no {error}") from None
     except (ValueError, TypeError, RecursionError) as error:

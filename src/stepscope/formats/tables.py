@@ -29,7 +29,7 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         "stats",
         {"step": _INT, "wall_time": _FLOAT}
         | dict.fromkeys(["role", "tag", "layer"], _TEXT)
-        | dict.fromkeys(["count", "nan_count", "inf_count"], _INT)
+        | dict.fromkeys(["count", "nan_count", "inf_count", "shard_of"], _INT)
         | dict.fromkeys(["mean", "std", "min", "max", "zero_share", "update_ratio"], _FLOAT)
         | {"histogram": pa.list_(_INT)},
     ),
@@ -38,7 +38,7 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         {"step": _INT, "wall_time": _FLOAT}
         | dict.fromkeys(["mode", "role", "tag", "layer", "dtype", "file", "dropped"], _TEXT)
         | dict.fromkeys(["call", "offset", "checksum"], _INT)
-        | dict.fromkeys(["shape", "histogram"], pa.list_(_INT))
+        | dict.fromkeys(["shape", "histogram", "whole_shape", "corner"], pa.list_(_INT))
         | {"reductions": _TEXT},  # JSON
     ),
     Finding: (
@@ -77,7 +77,8 @@ def decode(payload: bytes) -> list[Row]:
         if name not in _TYPES:
             return []
         kind = _TYPES[name]
-        return [_decode_row(kind, row) for row in batch.select([*_TABLES[kind][1]]).to_pylist()]
+        known = [column for column in _TABLES[kind][1] if column in batch.schema.names]
+        return [_decode_row(kind, row) for row in batch.select(known).to_pylist()]
     except Exception as error:  # a foreign batch can be wrong in any way at all
         raise FormatError(f"not a stepscope table ({error})") from None
 

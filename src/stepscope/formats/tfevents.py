@@ -102,8 +102,7 @@ def encode(records: Iterable[object]) -> bytes:
         elif isinstance(record, Media):
             frames.append(media(record))
         elif isinstance(record, TensorStats) and record.histogram:
-            name = tensor_name(record.role, record.tag)
-            frames.append(media(Media(record.step, record.wall_time, name, histogram_of(record))))
+            frames.append(media(histogram_of(record)))
     return b"".join(frames)
 
 
@@ -111,10 +110,12 @@ def _tagged(tag: str, **fields: Any) -> dict[str, Any]:
     return {"tag": tag.encode(errors="backslashreplace"), **fields}
 
 
-def histogram_of(stats: TensorStats) -> HistogramData:
+def histogram_of(stats: TensorStats, mode: str = "train") -> Media:
+    tag = tensor_name(stats.role, stats.tag) + ("" if stats.shard_of is None else "/shard")
     count, bins = sum(stats.histogram), len(stats.histogram)
     width = stats.max / bins - stats.min / bins
     limits = (*[stats.min + width * index for index in range(1, bins)], stats.max)
     squares = (stats.std * stats.std + stats.mean * stats.mean) * count
     moments = (stats.min, stats.max, count, stats.mean * count, squares)
-    return HistogramData(limits, stats.histogram, *moments, stats.nan_count, stats.inf_count)
+    data = HistogramData(limits, stats.histogram, *moments, stats.nan_count, stats.inf_count)
+    return Media(stats.step, stats.wall_time, tag if mode == "train" else f"{mode}/{tag}", data)

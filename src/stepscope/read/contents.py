@@ -15,11 +15,12 @@ from stepscope.read import history as histories
 from stepscope.read.history import History
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
+from stepscope.read.shards import Pooled
 from stepscope.read.source import Source
-from stepscope.read.status import Status, status_of
-from stepscope.read.tables import Row, Tables
+from stepscope.read.status import Status, most_telling, status_of
+from stepscope.read.tables import Tables
 from stepscope.read.tail import ReplacedError, Tail
-from stepscope.records import Gap
+from stepscope.records import Finding, Gap
 from stepscope.storage.local import LocalStore
 from stepscope.storage.parallel import WIDTH, in_parallel
 from stepscope.storage.store import Entry, Store
@@ -64,9 +65,12 @@ class RunContents:
 
     @property
     def latest(self) -> Manifest | None:
-        """The manifest of the last attempt. A forked child shares the attempt, and has none."""
-        last = self.sources[-1].attempt
-        return next((s.manifest for s in self.sources if s.attempt == last and s.manifest), None)
+        """The manifest that tells how the last attempt is doing."""
+        return most_telling(m for m in self.manifests if m.attempt == self.sources[-1].attempt)
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({source.rank for source in self.sources})
 
     @property
     def modified(self) -> float:
@@ -75,8 +79,8 @@ class RunContents:
     @property
     def config(self) -> dict[str, Any]:
         """That of the latest attempt which gave one, or else the run's hyperparameters."""
-        if config := next((each.config for each in reversed(self.manifests) if each.config), None):
-            return config
+        if given := [each for each in self.manifests if each.config]:
+            return max(given, key=lambda each: (each.attempt, -each.rank)).config
         return {
             name: value for each in self._read("events") for name, value in each.hparams.items()
         }
@@ -84,12 +88,7 @@ class RunContents:
     @property
     def last_step(self) -> int | None:
         """The last step that is not superseded. Another tool's run has no record of it."""
-        steps = [
-            int(min(source.manifest.last_step, self.cutoff(source) - 1))
-            for source in self.sources
-            if source.manifest and source.manifest.last_step is not None
-        ]
-        return max((step for step in steps if step >= 0), default=None)
+        return histories.last_step(self.sources)
 
     def prepare(self) -> None:
         """Read everything now, as can be done for many runs at once."""
@@ -99,8 +98,9 @@ class RunContents:
     def cutoff(self, source: Source, history: History = "latest") -> float:
         return histories.cutoff(source, self.sources, history)
 
-    def tags(self) -> list[str]:
-        return list(dict.fromkeys(tag for each in self._read("events") for tag in each.scalars))
+    def tags(self, rank: int | None = None) -> list[str]:
+        sources = (each for each in self._read("events") if rank in (None, each.rank))
+        return list(dict.fromkeys(tag for each in sources for tag in each.scalars))
 
     def count_points(self) -> int:
         """Superseded ones included."""
@@ -137,19 +137,23 @@ class RunContents:
         sources = self._read("tables")
         return [Tables(source, sources, history) for source in sources]
 
-    def updates(self, history: History = "latest") -> Iterator[list[UpdateBlock]]:
-        return chain.from_iterable(each.updates() for each in self.tables(history))
+    def measured(self, rank: int | None = None, history: History = "latest") -> list[Pooled]:
+        """What one rank measured, by default the lowest, with its shards made whole."""
+        every, rank = self.tables(history), self.ranks[0] if rank is None else rank
+        return [Pooled(each, every) for each in every if each.source.rank == rank]
 
-    def rows(self, kind: type[Row], history: History = "latest") -> Iterator[Row]:
-        return chain.from_iterable(each.rows(kind) for each in self.tables(history))
+    def updates(self) -> Iterator[list[UpdateBlock]]:
+        return chain.from_iterable(each.updates() for each in self.measured())
 
-    def gaps(self) -> list[Gap]:
-        return [
-            gap
-            for source in self.sources
-            for gap in (source.manifest.gaps if source.manifest else ())
-            if gap.step < self.cutoff(source)
-        ]
+    def findings(self, history: History = "latest") -> list[Finding]:
+        """What the live rules found, on every rank."""
+        return [finding for each in self.tables(history) for finding in each.rows(Finding)]
+
+    def gaps(self) -> Iterator[tuple[Manifest, Gap]]:
+        for source in self.sources:
+            if manifest := source.manifest:
+                limit = self.cutoff(source) if manifest.gaps else 0
+                yield from ((manifest, gap) for gap in manifest.gaps if gap.step < limit)
 
     def damage(self) -> list[str]:
         return [note for source in self.sources for note in source.damage()]
@@ -204,5 +208,5 @@ def _streams(files: Listing) -> dict[str, Entry]:
     return {path: entry for path, (file, entry) in files.items() if file.kind != "manifest"}
 
 
-def _attempt(source: Source) -> float:
-    return -math.inf if source.attempt is None else source.attempt
+def _attempt(source: Source) -> tuple[float, int]:
+    return -math.inf if source.attempt is None else source.attempt, source.rank

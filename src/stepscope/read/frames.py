@@ -12,7 +12,7 @@ from stepscope.formats.updates import UpdateBlock
 from stepscope.read.contents import RunContents
 from stepscope.read.history import History
 from stepscope.read.series import Series
-from stepscope.read.tables import Tables
+from stepscope.read.shards import Pooled
 from stepscope.read.tensors import Key, TensorIndex
 from stepscope.records import Flag, TensorStats
 
@@ -23,7 +23,7 @@ _CAPTURED = [*_KEY, "mode", "call", "dtype", "shape"]
 _DTYPES = (
     dict.fromkeys(["role", "tag", "layer", "histogram", "name", "mode", "dtype", "shape"], "object")
     | dict.fromkeys(["step", "call", "rank"], "int64")
-    | {"skipped": "bool"}
+    | dict.fromkeys(["skipped", "shard"], "bool")
 )
 
 
@@ -61,21 +61,22 @@ def tensors(index: TensorIndex) -> pd.DataFrame:
     return _frame([columns], ["name", "step", "rank", "mode", "call", "dtype", "shape"])
 
 
-def stats(run: RunContents, layer: str | None, history: History) -> pd.DataFrame:
-    frames = [_with_captures(_watched(each, layer), each, layer) for each in run.tables(history)]
+def stats(measured: list[Pooled], layer: str | None) -> pd.DataFrame:
+    frames = [_with_captures(_watched(each, layer), each, layer) for each in measured]
     frame = pd.concat([each for each in frames if len(each)] or frames[:1])
     return frame.sort_values("wall_time", kind="stable", ignore_index=True)
 
 
-def _watched(tables: Tables, layer: str | None) -> pd.DataFrame:
+def _watched(tables: Pooled, layer: str | None) -> pd.DataFrame:
     blocks = [block for blocks in tables.updates() for block in blocks]
     norms = _frame([_norms(block, role, layer) for block in blocks for role in _ROLES], _NORMS)
-    rows = [row for row in tables.rows(TensorStats) if _within(row.layer, layer)]
+    rows = [row for row in tables.stats() if _within(row.layer, layer)]
     scheduled = _frame([{name: [getattr(row, name) for row in rows] for name in _STATS}], _STATS)
     # An outer merge would sort by name, and lose the model's order.
     is_output = scheduled["role"] == "output"
     parameters = norms.merge(scheduled[~is_output], on=_KEY, how="left")
-    outputs = scheduled[is_output]
+    parameters["shard"] |= parameters.pop("shard_of").notna()
+    outputs = scheduled[is_output].drop(columns="shard_of").assign(shard=False)
     outputs = outputs.assign(
         norm=np.sqrt(outputs["count"]) * np.hypot(outputs["mean"], outputs["std"]),
         skipped=outputs["wall_time"].isin(norms.loc[norms["skipped"], "wall_time"]),
@@ -88,19 +89,21 @@ def _watched(tables: Tables, layer: str | None) -> pd.DataFrame:
     )
 
 
-def _with_captures(watched: pd.DataFrame, tables: Tables, layer: str | None) -> pd.DataFrame:
+def _with_captures(watched: pd.DataFrame, tables: Pooled, layer: str | None) -> pd.DataFrame:
     """A tensor that was both watched and captured has one row."""
     rows = [row for row in tables.captures() if _within(row.layer, layer)]
     if not rows:
         return watched
     columns = {name: [getattr(row, name) for row in rows] for name in _CAPTURED}
     columns["count"] = [math.prod(row.shape) for row in rows]
+    columns["shard"] = [bool(row.whole_shape) for row in rows]
     columns["histogram"] = [row.histogram or math.nan for row in rows]
     for name in dict.fromkeys(name for row in rows for name in row.reductions):
         columns[name] = [row.reductions.get(name, math.nan) for row in rows]
     captured = _frame([columns], [*columns]).drop_duplicates(_MOMENT, keep="last")
     both = watched.merge(captured, on=_MOMENT, how="left", suffixes=("", "?"))
-    for name in set(columns) & set(watched.columns) - set(_MOMENT):
+    both["shard"] |= both.pop("shard?").eq(True)
+    for name in set(columns) & set(watched.columns) - {*_MOMENT, "shard"}:
         both[name] = both[name].where(both[name].notna(), both.pop(f"{name}?"))
     is_new = ~pd.MultiIndex.from_frame(captured[_MOMENT]).isin(
         pd.MultiIndex.from_frame(watched[_MOMENT])
@@ -112,7 +115,7 @@ def _with_captures(watched: pd.DataFrame, tables: Tables, layer: str | None) -> 
 
 
 _ROLES = ("weight", "gradient")
-_NORMS = [*_KEY, "skipped", "norm"]
+_NORMS = [*_KEY, "skipped", "shard", "norm"]
 
 
 def _norms(block: UpdateBlock, role: str, layer: str | None) -> dict[str, Any]:
@@ -127,6 +130,7 @@ def _norms(block: UpdateBlock, role: str, layer: str | None) -> dict[str, Any]:
         "tag": tags[columns],
         "layer": layers[columns],
         "skipped": block.skipped[rows],
+        "shard": block.flags[rows, columns] & Flag.SHARD > 0,
         "norm": (block.weight_norms if role == "weight" else block.gradient_norms)[rows, columns],
     }
 

@@ -25,6 +25,15 @@ def cutoff(source: Source, sources: Sequence[Source], history: History = "latest
     return math.inf if history == "all" else first
 
 
+def last_step(sources: Sequence[Source]) -> int | None:
+    steps = [
+        int(min(source.manifest.last_step, cutoff(source, sources) - 1))
+        for source in sources
+        if source.manifest and source.manifest.last_step is not None
+    ]
+    return max((step for step in steps if step >= 0), default=None)
+
+
 def standing(
     tag: str, written: Mapping[Source, Steps], sources: Sequence[Source]
 ) -> Iterator[NDArray[np.bool_]]:
@@ -33,7 +42,7 @@ def standing(
     for source, steps in written.items():
         if source.attempt is None:
             yield _standing_unrecorded(source, steps, lowest, sources)
-        elif source.manifest and tag in source.manifest.own_counters:
+        elif source.counts_apart(tag):
             # The restart's step says nothing about an epoch, so wait until it is written again.
             again = (step for other, step in lowest.items() if _is_later_attempt(other, source))
             yield steps < min(again, default=math.inf)
@@ -78,4 +87,5 @@ def _follows(later: Source, earlier: Source) -> bool:
 def _is_later_attempt(later: Source, earlier: Source) -> bool:
     if later.attempt is None or earlier.attempt is None:
         return False
-    return later.attempt > earlier.attempt
+    # Rank 0 speaks for the whole job. Any other can hide only what it wrote itself.
+    return later.attempt > earlier.attempt and later.rank in (0, earlier.rank)

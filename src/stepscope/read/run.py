@@ -17,6 +17,7 @@ from stepscope.read.status import Status
 from stepscope.read.tensors import Key, TensorIndex
 from stepscope.records import Finding
 from stepscope.rules.diagnosis import in_order, of_run
+from stepscope.rules.ranks import across_ranks
 from stepscope.storage.store import Store
 
 
@@ -61,13 +62,17 @@ class Run:
         warn_about(self._contents, history)
         return frame
 
-    def stats(self, *, layer: str | None = None, history: History = "latest") -> pd.DataFrame:
+    def stats(
+        self, *, layer: str | None = None, rank: int | None = None, history: History = "latest"
+    ) -> pd.DataFrame:
         """A row for each tensor at each step at which it was measured or captured.
 
-        ``layer`` keeps one layer and those inside it.
+        ``layer`` keeps one layer and those inside it. ``rank`` is by default the lowest.
         """
         require_history(history)
-        frame = frames.stats(self._contents, layer, history)
+        if rank not in (None, *self._contents.ranks):
+            raise NotFoundError(f"Cannot read rank {rank} of {self.uri}: it recorded nothing.")
+        frame = frames.stats(self._contents.measured(rank, history), layer)
         warn_about(self._contents, "all")
         return frame
 
@@ -94,7 +99,9 @@ class Run:
     def findings(self, *, history: History = "latest") -> list[Finding]:
         """What the rules found while the job ran. ``stepscope.check`` judges the run afresh."""
         require_history(history)
-        return in_order(of_run(each, ".") for each in self._contents.rows(Finding, history))
+        return in_order(
+            of_run(each, ".") for each in across_ranks(self._contents.findings(history))
+        )
 
     def __repr__(self) -> str:
         return f"<Run {self.uri!r} {self.status}>"

@@ -29,6 +29,9 @@ class Source:
 
     def __init__(self, store: Store, writer: str | None, *, is_trial: bool) -> None:
         self.attempt = layout.attempt_of(writer)
+        self.rank = layout.rank_of(writer)
+        self.prefix = layout.rank_prefix(self.rank)
+        """What its tags are made to begin with, to keep them apart from other ranks'."""
         self.is_trial = is_trial
         """It holds only the results that ``add_hparams`` put in a folder of their own."""
         self.manifest: Manifest | None = None
@@ -65,6 +68,10 @@ class Source:
                 self._manifest_damage = [f"{path} could not be read: {error}"]
             self._manifest_entry = entry
 
+    def counts_apart(self, tag: str) -> bool:
+        """Whether a tag's steps are something other than the run's, such as epochs."""
+        return bool(self.manifest and tag.removeprefix(self.prefix) in self.manifest.own_counters)
+
     def read_events(self, tail: Tail, scanner: EventScanner) -> None:
         tail.read(partial(self._take_events, scanner, tail.path))
 
@@ -89,8 +96,9 @@ class Source:
         events = scanner.scan(data)
         for tag, points in events.scalars.items():
             series = Series(*(points[name].copy() for name in ("step", "wall_time", "value")))
-            _append(self.scalars[tag], series, lambda part: len(part.steps))
-        for tag, kind, step, wall_time, payload, position in events.media:
+            _append(self.scalars[self.prefix + tag], series, lambda part: len(part.steps))
+        for name, kind, step, wall_time, payload, position in events.media:
+            tag = self.prefix + name
             record = Span(*(offset + each for each in framing.record_around(payload)))
             stored = StoredMedia(tag, kind, step, wall_time, self._store, path, record, position)
             self.media[tag].append(stored)

@@ -1,6 +1,7 @@
 """Whether a run is still going."""
 
 import time
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from stepscope.formats.manifest import Manifest
@@ -21,3 +22,14 @@ def status_of(manifest: Manifest | None) -> Status:
     ):
         return "lost"
     return manifest.status
+
+
+def most_telling(manifests: Iterable[Manifest]) -> Manifest | None:
+    """Of an attempt's ranks, the one that fared worst. The first to fail brings down the others."""
+
+    def order(manifest: Manifest) -> tuple[int, float]:
+        status = status_of(manifest)
+        place = ("failed", "lost", "running", "finished").index(status)
+        return place, manifest.heartbeat if status in ("failed", "lost") else -manifest.heartbeat
+
+    return min(manifests, key=order, default=None)

@@ -6,27 +6,30 @@ from itertools import chain
 
 import numpy as np
 
+from stepscope.formats.layout import rank_prefix
 from stepscope.read.contents import RunContents
 from stepscope.read.series import Series
-from stepscope.records import NonFinite, Record, Scalar, TensorStats
+from stepscope.records import NonFinite, Record, Scalar
 
 _BATCH = 1 << 16
 
 
-def records(run: RunContents) -> Iterator[Record]:
+def records(run: RunContents, rank: int) -> Iterator[Record]:
+    measured = run.measured(rank)
     # A writer's clock always advances. Within one moment, merge keeps the order given here.
     streams: list[Iterator[Record]] = [
-        run.rows(NonFinite),
-        *map(chain.from_iterable, run.updates()),
-        run.rows(TensorStats),
-        _scalars(run),
+        chain.from_iterable(each.own.rows(NonFinite) for each in measured),
+        *(chain.from_iterable(blocks) for each in measured for blocks in each.updates()),
+        chain.from_iterable(each.stats() for each in measured),
+        _scalars(run, rank),
     ]
     return heapq.merge(*streams, key=lambda record: record.wall_time)
 
 
-def _scalars(run: RunContents) -> Iterator[Scalar]:
-    tags = run.tags()
+def _scalars(run: RunContents, rank: int) -> Iterator[Scalar]:
+    tags = run.tags(rank)
     parts = [run.series(tag) for tag in tags]
+    tags = [tag.removeprefix(rank_prefix(rank)) for tag in tags]
     if not parts:
         return
     points = Series.join(parts)

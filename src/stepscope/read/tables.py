@@ -1,6 +1,7 @@
 """What stands of one writer's tables."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import TypeVar
 
@@ -19,7 +20,10 @@ Row = TypeVar("Row", TensorStats, NonFinite, Finding)
 class Tables:
     def __init__(self, source: Source, sources: Sequence[Source], history: History) -> None:
         self.source, self._sources, self._history = source, sources, history
-        self._limit = histories.cutoff(source, sources, history)
+
+    @cached_property
+    def _limit(self) -> float:
+        return histories.cutoff(self.source, self._sources, self._history)
 
     def updates(self) -> Iterator[list[UpdateBlock]]:
         """Runs of blocks, each in the order it was written."""
@@ -42,7 +46,7 @@ class Tables:
             written = {
                 each: np.array([row.step for row in each.captures[name]])
                 for each in (self.source, *self._sources)
-                if name in each.captures
+                if name in each.captures and each.rank in (0, self.source.rank)
             }
             masks = histories.standing(tensor_counter(name), written, self._sources)
             yield from compress(rows, next(masks))

@@ -1,13 +1,17 @@
 """Saved tensors, which stay in their files until they are asked for."""
 
 import difflib
-from collections.abc import Iterable
+import operator
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stepscope.errors import FormatError, NotFoundError
 from stepscope.formats import tensors
+from stepscope.read.shards import fill_their_whole
 from stepscope.read.tables import Tables
 from stepscope.records import Capture
 from stepscope.storage.store import Store
@@ -23,31 +27,54 @@ class Key(NamedTuple):
     call: int
 
 
+class _Part(NamedTuple):
+    row: Capture
+    path: str | None
+
+
 class TensorIndex:
+    """A sharded tensor is listed under rank 0, and is the same for every rank."""
+
     def __init__(self, store: Store, tables: Iterable[Tables]) -> None:
         self._store = store
-        self._rows: dict[Key, tuple[Capture, str | None]] = {}
+        self._rows: dict[Key, dict[int, _Part]] = {}
         for each in tables:
             for row in each.captures():
-                path = each.source.tensor_files.get(row.file or "")
-                self._rows[Key(row.name, 0, row.mode, row.step, row.call)] = (row, path)
+                rank, path = each.source.rank, each.source.tensor_files.get(row.file or "")
+                key = Key(row.name, 0 if row.whole_shape else rank, row.mode, row.step, row.call)
+                self._rows.setdefault(key, {})[rank] = _Part(row, path)
 
     def saved(self) -> dict[Key, Capture]:
-        return {key: row for key, (row, path) in self._rows.items() if path}
+        firsts = {
+            k: next(iter(v.values())).row for k, v in self._rows.items() if not _lack(v.values())
+        }
+        return {
+            key: replace(row, shape=row.whole_shape or row.shape) for key, row in firsts.items()
+        }
 
     def load(self, key: Key) -> NDArray[Any]:
         what = f"Cannot load {key.name!r} at step {key.step} of {self._store.uri}"
-        if key not in self._rows:
-            raise NotFoundError(f"{what}: {self._nearest(key)}.")
-        row, path = self._rows[key]
-        if path is None or row.offset is None or row.checksum is None:
-            raise NotFoundError(f"{what}: {_why_not(row)}.")
+        shards = self._rows.get(key._replace(rank=0), {})
+        parts = [*(shards if key.rank in shards else self._rows.get(key, {})).values()]
+        if why := _lack(parts) if parts else self._nearest(key):
+            raise NotFoundError(f"{what}: {why}.")
+        first = parts[0].row
+        if not first.whole_shape:
+            return self._read(parts[0], what)
+        whole = np.empty(first.whole_shape, tensors.dtype_named(first.dtype))
+        for part in parts:
+            ends = map(operator.add, part.row.corner, part.row.shape)
+            whole[*map(slice, part.row.corner, ends)] = self._read(part, what)
+        return whole
+
+    def _read(self, part: _Part, what: str) -> NDArray[Any]:
+        row, start = part.row, part.row.offset or 0
         try:
-            end = row.offset + tensors.size_of(row.dtype, row.shape)
-            data = self._store.read(path, row.offset, end)
-            return tensors.decode(data, row.dtype, row.shape, row.checksum)
+            end = start + tensors.size_of(row.dtype, row.shape)
+            data = self._store.read(part.path or "", start, end)
+            return tensors.decode(data, row.dtype, row.shape, row.checksum or 0)
         except (FormatError, TypeError) as error:
-            raise FormatError(f"{what}: {error}, in {path}.") from None
+            raise FormatError(f"{what}: {error}, in {part.path}.") from None
 
     def _nearest(self, wanted: Key) -> str:
         """The first part of the key that nothing has, and what there is instead."""
@@ -69,9 +96,15 @@ class TensorIndex:
         return f"it was not captured for {field} {wanted[position]!r}, but for {some}{more}"
 
 
-def _why_not(row: Capture) -> str:
-    if row.dropped:
-        return f"it was dropped, as {row.dropped}"
-    if row.file:
-        return f"its file, {row.file}, is missing or has yet to be uploaded"
-    return 'its collection did not ask for the "tensor". stats() has what was kept'
+def _lack(parts: Collection[_Part]) -> str | None:
+    """Why a tensor cannot be read, if it cannot."""
+    for row in (part.row for part in parts if not part.path):
+        if row.dropped:
+            return f"it was dropped, as {row.dropped}"
+        if row.file:
+            return f"its file, {row.file}, is missing or has yet to be uploaded"
+        return 'its collection did not ask for the "tensor". stats() has what was kept'
+    rows = [part.row for part in parts]
+    if rows[0].whole_shape and not fill_their_whole(rows):
+        return "it is sharded, and not every rank's shard was recorded"
+    return None

@@ -17,7 +17,7 @@ from stepscope.record.gaps import Gaps
 from stepscope.record.offers import Offer, offer_array
 from stepscope.record.selection import Selection
 from stepscope.record.tensor_queue import Request, TensorQueue
-from stepscope.records import Mode, Role, tensor_name
+from stepscope.records import FOLDERS, Mode, Role, tensor_name
 
 _WHOLE = frozenset({"tensor"})
 _MADE_IN_A_PASS: tuple[Role, ...] = ("input", "output", "loss")
@@ -27,9 +27,15 @@ class Captures:
     """Nothing here raises or waits."""
 
     def __init__(
-        self, collections: Sequence[Collection], queue: TensorQueue, clock: StepClock, gaps: Gaps
+        self,
+        collections: Sequence[Collection],
+        queue: TensorQueue,
+        clock: StepClock,
+        gaps: Gaps,
+        *,
+        only_shards: bool,
     ) -> None:
-        self._collections = collections
+        self._collections, self._only_shards = collections, only_shards
         self._selection = Selection(collections, clock.step)
         self._queue, self._clock, self._gaps = queue, clock, gaps
 
@@ -47,9 +53,18 @@ class Captures:
         return self._selection.is_due(role, step, mode)
 
     def wanted(
-        self, role: Role, tag: str, step: int, mode: Mode = "train", *, layer: str = ""
+        self,
+        role: Role,
+        tag: str,
+        step: int,
+        mode: Mode = "train",
+        *,
+        layer: str = "",
+        is_shard: bool = False,
     ) -> Request | None:
         """What is wanted of a tensor, if anything. Ask once each time that it is made."""
+        if self._only_shards and not is_shard:
+            return None
         name = tensor_name(role, tag)
         unasked = role == "custom" and not self._selection.picks(role, name)
         if not (unasked or self.is_due(role, step, mode)):
@@ -69,11 +84,16 @@ class Captures:
             self.failed(request, error)
 
     def failed(self, request: Request, error: Exception) -> None:
-        name = tensor_name(request.role, request.tag)
-        self._gaps.report(f"the tensor {name!r}", describe(error))
+        what, why = f"the tensor {tensor_name(request.role, request.tag)!r}", describe(error)
+        if request.role == "custom":
+            self._gaps.report(what, why)
+        else:  # what is wrong with one of a model's tensors is wrong with hundreds
+            self._gaps.report(f"some {FOLDERS[request.role]}", f"for {what}, {why}")
 
     def review(self, *, final: bool) -> None:
         """Report the collections that have got nothing."""
+        if self._only_shards:
+            return
         last = -1 if self._clock.last_step is None else self._clock.last_step
         for collection, why in self._selection.verdicts(last, final=final).items():
             if why:

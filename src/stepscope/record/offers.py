@@ -29,6 +29,9 @@ class Offer(NamedTuple):
     """Reduces the values, or if told to their magnitudes, in place. Otherwise a copy is reduced."""
     is_void: Later[object] | None = None
     """Whether it turned out not to count, as the gradients of a skipped step do not."""
+    whole_shape: tuple[int, ...] = ()
+    corner: tuple[int, ...] = ()
+    """Where this rank's shard lies in a tensor of the ``whole_shape``."""
 
 
 def offer_array(value: Any) -> Offer:

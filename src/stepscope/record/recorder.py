@@ -153,7 +153,8 @@ class Recorder:
                 step = None
         if taken:
             at, now = writer.clock.place(taken, step), writer.clock.now()
-            writer.submit(partial(_records, at, now, taken), len(taken) + size)
+            if writer.logs:
+                writer.submit(partial(_records, at, now, taken), len(taken) + size)
             if writer.captures.is_due("loss", at):
                 for tag, value in values.items():
                     if tag in taken and is_loss(tag) and not isinstance(value, Loggable):
@@ -162,8 +163,11 @@ class Recorder:
     def _capture(
         self, writer: Writer, role: Role, tag: str, value: object, step: int, mode: Mode
     ) -> None:
-        if request := writer.captures.wanted(role, tag, step, mode):
-            writer.captures.save(request, self._frameworks.offer(value))
+        offer = self._frameworks.offer(value)
+        if request := writer.captures.wanted(
+            role, tag, step, mode, is_shard=bool(offer.whole_shape)
+        ):
+            writer.captures.save(request, offer)
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed:

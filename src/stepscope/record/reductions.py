@@ -49,6 +49,11 @@ def needs_magnitudes(forms: Set[str]) -> bool:
     return not forms.isdisjoint(_OF_MAGNITUDES)
 
 
+def poolable(forms: frozenset[str]) -> frozenset[str]:
+    """With all that a reader needs to pool these over shards: a deviation needs its mean."""
+    return forms | {name.replace("std", "mean") for name in forms}
+
+
 def reduce(forms: Set[str], values: Summary | None, magnitudes: Summary | None) -> dict[str, float]:
     """The reductions among ``forms``. Most leave NaN out, so its count always comes with them."""
     forms = forms | {"min", "max"} if "histogram" in forms else forms  # its edges

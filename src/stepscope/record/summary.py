@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.records import Role, TensorStats
+from stepscope.records import BINS, Role, TensorStats
 
-BINS = 64
 _CHUNK = 1 << 17  # small enough to stay in the processor's cache from one pass to the next
 _FLOAT32_RANGE = (1e-30, 1e30)
 
@@ -36,6 +35,7 @@ class Summary(NamedTuple):
         tag: str,
         layer: str,
         update_ratio: float | None = None,
+        shard_of: int | None = None,
     ) -> TensorStats:
         return TensorStats(
             step=step,
@@ -53,6 +53,7 @@ class Summary(NamedTuple):
             inf_count=self.infinities,
             histogram=self.histogram,
             update_ratio=update_ratio,
+            shard_of=shard_of,
         )
 
 

@@ -4,6 +4,7 @@ They have a thread of their own, so that a long write holds up no scalar, rule o
 """
 
 import errno
+import math
 import shutil
 import threading
 from collections.abc import Callable, Iterator
@@ -52,6 +53,8 @@ class _Item:
     dtype: str
     shape: tuple[int, ...]
     is_void: Later[object] | None
+    whole_shape: tuple[int, ...]
+    corner: tuple[int, ...]
     size: int = 0
     array: Later[NDArray[Any]] | None = None
     values: Later[Summary] | None = None
@@ -76,7 +79,11 @@ class TensorQueue:
         self._worker: Worker[_Item] | None = None
 
     def put(self, request: Request, offer: Offer) -> None:
-        item = _Item(request, offer.dtype, tuple(offer.shape), offer.is_void)
+        if offer.whole_shape:
+            request = request._replace(forms=reductions.poolable(request.forms))
+        item = _Item(
+            request, offer.dtype, offer.shape, offer.is_void, offer.whole_shape, offer.corner
+        )
         values = reductions.needs_values(request.forms)
         magnitudes = reductions.needs_magnitudes(request.forms)
         if offer.summarize:
@@ -206,9 +213,11 @@ def _records(
         reductions=reductions.reduce(forms, values, magnitudes),
         histogram=histogram,
         dropped=item.dropped,
+        whole_shape=item.whole_shape,
+        corner=item.corner,
         **place,
     )
     if values and histogram and not call:
-        name = tensor_name(role, tag) if mode == "train" else f"{mode}/{tensor_name(role, tag)}"
-        stats = values.record(step, wall_time, role, tag, layer)
-        yield Media(step, wall_time, name, tfevents.histogram_of(stats))
+        shard_of = math.prod(item.whole_shape) if item.whole_shape else None
+        stats = values.record(step, wall_time, role, tag, layer, shard_of=shard_of)
+        yield tfevents.histogram_of(stats, mode)

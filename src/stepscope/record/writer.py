@@ -22,6 +22,7 @@ from stepscope.records import Capture, Finding, Media, Record
 from stepscope.rules import Rule
 from stepscope.rules.base import NOT_MEASURED
 from stepscope.rules.diagnosis import Diagnosis
+from stepscope.rules.ranks import on_rank
 from stepscope.storage.local import reason
 from stepscope.storage.outbox import MAX_UNWRITTEN, Outbox
 
@@ -39,6 +40,8 @@ class Writer:
     """One process's part of a run. Nothing here raises, once it is made.
 
     The attempt's own writer ``leads``. That of a forked child only adds records to the attempt.
+    A rank that ``logs`` keeps scalars, media and tensors. The others keep only their own health,
+    and their shards of tensors.
     """
 
     def __init__(
@@ -49,16 +52,21 @@ class Writer:
         collections: Sequence[Collection] = (),
         *,
         leads: bool = True,
+        logs: bool = True,
     ) -> None:
         self.clock = StepClock(manifest.first_step)
         self.gaps = Gaps(self.clock)
         self._outbox, self._manifest, self._leads = outbox, manifest, leads
-        self._name = layout.new_writer(manifest.attempt, manifest.started)
+        self.logs = logs
+        self.rank = manifest.rank if manifest.world_size > 1 else None
+        self._name = layout.new_writer(manifest.attempt, manifest.started, manifest.rank)
         events = partial(layout.events_path, self._name, started=manifest.started)
         self._events = outbox.stream(events, tfevents.header)
         self._tables = outbox.stream(partial(layout.tables_path, self._name))
         self._tensors = TensorQueue(outbox, self._name, self.gaps, self._submit_captures)
-        self.captures = Captures(collections, self._tensors, self.clock, self.gaps)
+        self.captures = Captures(
+            collections, self._tensors, self.clock, self.gaps, only_shards=not logs
+        )
         self._diagnosis = Diagnosis(rules, self._rule_failed)
         self._error: BaseException | None = None
         self._has_dropped = False
@@ -89,6 +97,8 @@ class Writer:
     def _begin_attempt(self) -> None:
         self._manifest.heartbeat_interval = self._outbox.heartbeat_interval
         self._beat()
+        if not self.logs:
+            return
         step, now = self._manifest.first_step, time.time()
         self._events.unwritten += tfevents.restart(step, now)
         if values := dict(hparams.flatten(self._manifest.config)):
@@ -141,15 +151,18 @@ class Writer:
         if self._outbox.unwritten >= MAX_UNWRITTEN:
             self._has_dropped |= bool(records)
         elif records:
-            self._guard(lambda: self._events.unwritten.extend(tfevents.encode(records)))
+            if self.logs:
+                self._guard(lambda: self._events.unwritten.extend(tfevents.encode(records)))
             self._guard(lambda: self._tables.unwritten.extend(tables.encode(records)))
         self._guard(self._outbox.write)
 
     def _publish(self, findings: list[Finding]) -> None:
-        if findings := [finding for finding in findings if finding.rule != NOT_MEASURED]:
+        if findings := [on_rank(each, self.rank) for each in findings if each.rule != NOT_MEASURED]:
             self._store(findings)
             for finding in findings:
-                notify(finding)
+                # What is wrong with the model is found by every rank alike.
+                if not self.rank or finding.severity == "critical":
+                    notify(finding)
 
     def _rule_failed(self, rule: str, why: str) -> None:
         self.gaps.report(f"the findings of {rule}", why)

@@ -85,16 +85,24 @@ class NotUpdating(Rule):
         self._groups: dict[tuple[Parameter, ...], _Group] = {}
         self._moving: set[str] = set()  # changed at the last exact measurement
         self._updates = 0
+        self._has_seen_shards = False
         self._first_update: Update | None = None  # until any gradient has been seen
 
     def observe(self, record: Record) -> Iterator[Finding]:
         if isinstance(record, TensorStats) and record.update_ratio is not None:
             (self._moving.add if record.update_ratio else self._moving.discard)(record.tag)
+        elif isinstance(record, Update) and (record.flags & Flag.SHARD).any():
+            self._has_seen_shards = True  # one may be empty, or hold only rows that are never used
         elif isinstance(record, Update):
             yield from self._update(record)
 
     def finish(self) -> Iterator[Finding]:
-        if not self._groups:
+        if not self._groups and self._has_seen_shards:
+            yield not_measured(
+                "Not every rank's shards were recorded, so layers' updates were not checked.",
+                advice="Call start() and watch() on every rank, with the same URI.",
+            )
+        elif not self._groups:
             yield not_measured(
                 "No step of a watched model was recorded, so layers were not checked.",
                 advice="Call watch(model, optimizer) before training.",

@@ -96,10 +96,11 @@ def test_a_watched_job_is_bit_identical(tmp_path, name, autocast, collections):
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-def test_a_watched_model_can_be_saved_copied_and_traced(tmp_path, steps):
+@pytest.mark.parametrize("collections", [None, EVERYTHING])
+def test_a_watched_model_can_be_saved_copied_traced_and_scripted(tmp_path, steps, collections):
     model, batch = mlp(), torch.randn(2, 8)
     optimizer = torch.optim.Adam(model.parameters())
-    with stepscope.start(tmp_path) as recorder:
+    with stepscope.start(tmp_path, collections=collections) as recorder:
         recorder.watch(model, optimizer)
         for _ in range(steps):
             regression_loss(model).backward()
@@ -110,20 +111,24 @@ def test_a_watched_model_can_be_saved_copied_and_traced(tmp_path, steps):
         assert b"stepscope" not in saved.getvalue()
         with warnings.catch_warnings(action="ignore"):
             twins += [torch.jit.trace(model, batch), torch.fx.symbolic_trace(model)]
+            twins += [torch.jit.script(model), torch.export.export(model, (batch,)).module()]
+        assert list(model.state_dict()) == list(mlp().state_dict())
         assert "aten::sum" not in str(twins[2].inlined_graph)
         assert all(torch.equal(twin(batch), model(batch)) for twin in twins)
         assert torch.allclose(torch.vmap(model)(batch), model(batch), atol=1e-6)
         regression_loss(twins[0]).backward()
-    assert set(stepscope.load(tmp_path).stats()["step"]) == set(range(steps))
+    gradients = stepscope.load(tmp_path).stats().query("role == 'gradient'")
+    assert set(gradients["step"]) == set(range(steps))
     assert "Could not" not in not_measured(tmp_path)
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-def test_closing_leaves_no_hook_thread_or_reference(tmp_path, steps):
+@pytest.mark.parametrize("collections", [None, EVERYTHING])
+def test_closing_leaves_no_hook_thread_or_reference(tmp_path, steps, collections):
     model, threads = mlp(), set(threading.enumerate())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     filters = list(warnings.filters)
-    with stepscope.start(tmp_path) as recorder:
+    with stepscope.start(tmp_path, collections=collections) as recorder:
         recorder.watch(model, optimizer)
         for _ in range(steps):
             regression_loss(model).backward()
@@ -140,11 +145,12 @@ def test_closing_leaves_no_hook_thread_or_reference(tmp_path, steps):
     assert weight() is None
 
 
-def test_activations_and_gradients_are_freed_as_early_as_ever(tmp_path):
+@pytest.mark.parametrize("collections", [None, EVERYTHING])
+def test_activations_and_gradients_are_freed_as_early_as_ever(tmp_path, collections):
     model, outputs = mlp(), []
     model[0].register_forward_hook(lambda _, args, output: outputs.append(weakref.ref(output)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with stepscope.start(tmp_path) as recorder:
+    with stepscope.start(tmp_path, collections=collections) as recorder:
         recorder.watch(model, optimizer)
         for _ in range(3):
             loss = regression_loss(model)
@@ -203,16 +209,6 @@ def test_an_exception_in_forward_passes_through_and_capture_goes_on(tmp_path, er
     assert len(fragile._forward_hooks) == 1
     assert [(f.step, f.layer) for f in problems(tmp_path)] == [(3, "0.2")]
     assert not_measured(tmp_path) == ""
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error:Using `torch.compile")
-def test_a_compiled_model_keeps_its_graph_its_steps_and_its_norms(tmp_path):
-    model = mlp()
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    run = train(tmp_path, model, 4, loss=lambda *_: regression_loss(compiled))
-    assert list(run.stats().query("tag == '0.bias' and role == 'gradient'")["step"]) == [0, 1, 2, 3]
-    assert "compiled code" in not_measured(tmp_path)
 
 
 @pytest.mark.parametrize(

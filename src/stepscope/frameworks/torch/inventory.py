@@ -7,7 +7,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from stepscope.frameworks.torch.kinds import Layer, is_compiled, is_never_called
+from stepscope.frameworks.torch.shards import Shard, is_distributed, local, shard_of
 from stepscope.frameworks.torch.tensors import is_plain
+from stepscope.frameworks.torch.wrappers import class_name, named_layers
 from stepscope.records import Flag, Parameter
 
 
@@ -21,6 +23,12 @@ class Group:
     """Where in the optimizer's ``param_groups`` each one is, if it is."""
     users: list[str] = field(default_factory=list)
     """The layer whose call uses each one."""
+    shards: dict[int, Shard] = field(default_factory=dict)
+    """Those of which this rank holds only a part, by position."""
+    is_distributed: bool = False
+
+    def weights(self) -> list[torch.Tensor]:
+        return [*map(local, self.tensors)] if self.is_distributed else self.tensors
 
     def flags(self, optimizer: Optimizer | None, called: set[str] | None) -> list[int]:
         """All but ``HAS_GRADIENT``. With ``called`` unknown, no layer is taken for called."""
@@ -41,7 +49,7 @@ class Inventory:
         self.optimizers: list[Optimizer] = []
         self.layers: dict[int, Layer] = {}
         self.unreadable: list[str] = []
-        """Parameters that are sharded or otherwise do not hold their own values."""
+        """Parameters that do not hold their own values."""
         self.compiled: list[str] = []
         """Layers inside which no hook is called."""
         self._models: dict[torch.nn.Module, tuple[str, Optimizer | None]] = {}
@@ -86,7 +94,7 @@ class Inventory:
         seen = set()
         for model, (prefix, own_optimizer) in self._models.items():
             fallback = own_optimizer or next(iter(self.optimizers), None)
-            for layer, module in model.named_modules(prefix=prefix):
+            for layer, module, flat_shard in named_layers(model, prefix):
                 layer = self.layers.setdefault(id(module), Layer(layer, module)).name
                 user = layer.rpartition(".")[0] if is_never_called(module) else layer
                 if is_compiled(module):
@@ -95,12 +103,16 @@ class Inventory:
                     if id(tensor) in seen or is_lazy(tensor):
                         continue
                     seen.add(id(tensor))
-                    if not is_plain(tensor):
+                    # DeepSpeed leaves an empty tensor in the place of one that it has partitioned.
+                    if not is_plain(local(tensor)) or hasattr(tensor, "ds_id"):
                         self.unreadable.append(tag)
                         continue
                     optimizer, index = holders.get(id(tensor), (fallback, None))
                     group = self.groups.setdefault(optimizer, Group())
                     names.setdefault(optimizer, []).append(Parameter(tag, layer))
+                    if shard := flat_shard or shard_of(tensor):
+                        group.shards[len(group.tensors)] = shard
+                    group.is_distributed |= is_distributed(tensor)
                     group.tensors.append(tensor)
                     group.param_groups.append(index)
                     group.users.append(user)
@@ -118,7 +130,7 @@ class Inventory:
         if not self._models:
             return ""
         taken = {layer.name for layer in self.layers.values()}
-        name = type(model).__name__
+        name = class_name(model)
         candidates = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 3)))
         return next(candidate for candidate in candidates if candidate not in taken)
 

@@ -3,6 +3,8 @@
 from torch import jit, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from stepscope.frameworks.torch.wrappers import class_name
+
 # Their slope is bounded, so finite values stay finite through them in both directions.
 _BOUNDED = frozenset({
     nn.AdaptiveMaxPool2d, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.ELU, nn.Flatten, nn.GELU,
@@ -32,7 +34,7 @@ class Layer:
     @property
     def tag(self) -> str:
         """What its inputs and outputs are called. The model itself has no name, but a class."""
-        return self.name or type(self.module).__name__
+        return self.name or class_name(self.module)
 
 
 def is_never_called(module: nn.Module) -> bool:

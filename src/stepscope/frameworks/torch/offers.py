@@ -9,14 +9,20 @@ from torch import Tensor
 
 from stepscope.formats.tensors import dtype_named
 from stepscope.frameworks.torch.reductions import statistics
+from stepscope.frameworks.torch.shards import Shard, is_summand, local, shard_of
 from stepscope.frameworks.torch.tensors import is_plain
 from stepscope.frameworks.torch.transfer import to_host
 from stepscope.record.offers import Later, Offer
 from stepscope.record.summary import Summary
 
 
-def offer_tensor(tensor: Tensor, scale: Tensor | None = None) -> Offer:
+def offer_tensor(tensor: Tensor, scale: Tensor | None = None, shard: Shard | None = None) -> Offer:
     """A sparse tensor is offered as the dense one it stands for. ``scale`` is divided out."""
+    if is_summand(tensor):
+        raise TypeError("this rank has only one term of its sum")
+    shard, tensor = shard or shard_of(tensor), local(tensor)
+    if shard and not shard.corner:
+        raise TypeError("where this rank's shard lies in it is not known")
     if not is_plain(tensor):
         raise TypeError(
             f"a {type(tensor).__name__} on {tensor.device} does not hold its own values"
@@ -49,4 +55,5 @@ def offer_tensor(tensor: Tensor, scale: Tensor | None = None) -> Offer:
             wide = wide.float()
         return statistics(wide.abs() if magnitudes else wide)
 
-    return Offer(tuple(tensor.shape), dtype.name, copy, summarize)
+    offer = Offer(tuple(tensor.shape), dtype.name, copy, summarize)
+    return offer._replace(whole_shape=shard.whole_shape, corner=shard.corner) if shard else offer

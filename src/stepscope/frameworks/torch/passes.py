@@ -16,8 +16,9 @@ from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.probes import Probe, born_between, extremes_unless_ordinary
 from stepscope.frameworks.torch.reductions import statistics
-from stepscope.frameworks.torch.tensors import floats_in, named_tensors
+from stepscope.frameworks.torch.tensors import floats_in, is_plain, named_tensors
 from stepscope.record.adapter import Later
+from stepscope.record.gaps import Gaps
 from stepscope.record.summary import Summary
 
 Gradients: TypeAlias = tuple[Tensor | None, ...]
@@ -31,6 +32,7 @@ class Output(NamedTuple):
 
 
 class Listener(Protocol):
+    gaps: Gaps
     layers_guard: Guard
     statistics_guard: Guard
 
@@ -143,7 +145,12 @@ class Pass:
             probe.could_be_mask |= any(probe.extremes is extremes for extremes in given)
 
     def _summarize(self, layer: Layer, result: object) -> None:
-        floats = [each for each in named_tensors(layer.tag, result) if floats_in(each[1])]
+        named = named_tensors(layer.tag, result)
+        for tag in (tag for tag, tensor in named if not is_plain(tensor)):
+            self._listener.gaps.report(
+                "some layers' outputs", f"{tag} does not hold its own values"
+            )
+        floats = [(tag, tensor) for tag, tensor in named if floats_in(tensor)]
         for tag, tensor in floats[:_MAX_OUTPUTS]:
             if tag not in self.outputs:
                 self._check(tensor)

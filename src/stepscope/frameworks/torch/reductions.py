@@ -10,7 +10,8 @@ from torch import Tensor
 from stepscope.frameworks.torch.tensors import values_of
 from stepscope.frameworks.torch.transfer import fetch, fetch_all
 from stepscope.record.adapter import Later
-from stepscope.record.summary import BINS, Summary, summarize
+from stepscope.record.summary import Summary, summarize
+from stepscope.records import BINS
 
 _CHUNK = 1 << 22  # bounds the temporaries, for a device whose memory is nearly full
 _SMALL = 1 << 18  # below this, one call for many tensors saves more than a faster kernel

@@ -11,11 +11,12 @@ from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.inventory import Group
 from stepscope.frameworks.torch.reductions import norms, statistics
 from stepscope.frameworks.torch.scaler import UNSCALED, Scaling
+from stepscope.frameworks.torch.shards import is_summand, local
 from stepscope.frameworks.torch.tensors import values_of
 from stepscope.frameworks.torch.transfer import read_number
 from stepscope.record.adapter import Later
 from stepscope.record.summary import Summary
-from stepscope.records import Flag, Outcome, Record, TensorStats, Update
+from stepscope.records import Flag, Outcome, Record, Role, TensorStats, Update
 
 COPY_BUDGET = 1 << 24
 """How many weights may be copied to measure an update. A larger model is sampled evenly."""
@@ -26,6 +27,7 @@ class Measurement:
 
     # Class defaults, so that an ordinary step makes as few objects as it can.
     scaling = UNSCALED
+    has_summands = False
     _flags: Sequence[int] = ()
     _with_gradient: Sequence[int] = ()
     _gradient_norms: Later[list[float]] = list
@@ -64,19 +66,22 @@ class Measurement:
         gradients = [tensor.grad for tensor in self.group.tensors]
         self._with_gradient = [i for i, gradient in enumerate(gradients) if gradient is not None]
         present = [gradient for gradient in gradients if gradient is not None]
+        if self.group.is_distributed:
+            self.has_summands = any(map(is_summand, present))
+            present = [*map(local, present)]
         self._gradient_norms = norms(present)
         if self._detail:
             self._gradient_stats = self._detail.run(lambda: [statistics(each) for each in present])
 
     def take_weights(self, flags: list[int]) -> None:
         self._flags = flags
-        self._weight_norms = norms(self.group.tensors)
+        self._weight_norms = norms(self.group.weights())
         if self._detail:
             self._detail.run(self._take_weight_statistics)
         self._before = None
 
     def _take_weight_statistics(self) -> None:
-        self._weight_stats = [statistics(tensor) for tensor in self.group.tensors]
+        self._weight_stats = [statistics(tensor) for tensor in self.group.weights()]
         if self._before is not None:
             sizes = norms(self._before)
             pairs = zip(self._before, self._samples(), strict=True)
@@ -84,7 +89,7 @@ class Measurement:
             self._changes = lambda: list(map(_ratio, changes(), sizes()))
 
     def _samples(self) -> list[Tensor]:
-        weights = [values_of(tensor) for tensor in self.group.tensors]
+        weights = [values_of(tensor) for tensor in self.group.weights()]
         if sum(weight.numel() for weight in weights) <= COPY_BUDGET:
             return weights
         return [_sample(weight, COPY_BUDGET // len(weights)) for weight in weights]
@@ -104,6 +109,9 @@ class Measurement:
             gradient_norms[index] = norm / scale
         with np.errstate(all="ignore"):
             both = np.array([self._weight_norms(), gradient_norms], np.float32)
+        for index, shard in self.group.shards.items():
+            flags[index] |= Flag.SHARD
+            both[:, index] /= math.sqrt(shard.replicas)
         yield Update(
             step,
             wall_time,
@@ -123,10 +131,23 @@ class Measurement:
         ratios = self._changes() if self._changes and applied else None
         for index, summary in enumerate(self._weight_stats or ()):
             ratio = ratios[index] if ratios else None
-            yield summary().record(step, wall_time, "weight", *self._names[index], ratio)
+            yield from self._record(summary(), step, wall_time, "weight", index, ratio)
         for index, summary in zip(self._with_gradient, self._gradient_stats or (), strict=False):
-            unscaled = summary().divided_by(scale)
-            yield unscaled.record(step, wall_time, "gradient", *self._names[index])
+            yield from self._record(summary().divided_by(scale), step, wall_time, "gradient", index)
+
+    def _record(
+        self,
+        summary: Summary,
+        step: int,
+        wall_time: float,
+        role: Role,
+        index: int,
+        ratio: float | None = None,
+    ) -> Iterator[TensorStats]:
+        shard = self.group.shards.get(index)
+        if shard is None or shard.is_first_replica:
+            whole = shard.whole_count if shard else None
+            yield summary.record(step, wall_time, role, *self._names[index], ratio, whole)
 
 
 def _sample(weight: Tensor, limit: int) -> Tensor:

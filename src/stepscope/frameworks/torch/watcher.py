@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from stepscope.frameworks.ranks import this_rank
 from stepscope.frameworks.torch.activations import ActivationHooks
 from stepscope.frameworks.torch.collecting import Collector
 from stepscope.frameworks.torch.guard import Guard
@@ -27,6 +28,7 @@ from stepscope.records import Mode, Outcome
 
 class TorchWatcher:
     def __init__(self, writer: Writer) -> None:
+        self.gaps = writer.gaps
         self.layers_guard = Guard("layers' outputs and gradients", writer.gaps)
         self.statistics_guard = Guard("the scheduled statistics", writer.gaps)
         self._norms_guard = Guard("weight and gradient norms", writer.gaps)
@@ -57,6 +59,10 @@ class TorchWatcher:
         # accelerate and Lightning wrap the optimizer in one that has no hooks of its own.
         while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = inner
+        if self._writer.rank is None and this_rank().world_size > 1:
+            self.gaps.report(
+                "the ranks apart", "start() came before the process group. Call it afterwards"
+            )
         if optimizer and optimizer not in self._inventory.optimizers:
             self._follow(optimizer)
         if scaler:
@@ -189,7 +195,7 @@ class TorchWatcher:
             # A layer may write to a weight of its own, as an embedding with max_norm does.
             written = sum(map(operator.ne, work.versions, self._inventory.versions(optimizer)))
             if written > len(work.versions) / 2:
-                self._writer.gaps.report(
+                self.gaps.report(
                     "some gradients", "the weights were updated, but not by the watched optimizer"
                 )
                 return "unknown"
@@ -234,6 +240,10 @@ class TorchWatcher:
 
     def _take_gradients(self, measurement: Measurement) -> None:
         measurement.take_gradients()
+        if measurement.has_summands:
+            self.gaps.report(
+                "some gradients exactly", "the optimizer was given terms of a sum over ranks"
+            )
         self._collecting_guard.run(
             self._collector.gradients, measurement.group, self._open_step(), measurement.scaling
         )
@@ -246,11 +256,9 @@ class TorchWatcher:
     def _refresh_inventory(self) -> None:
         self._inventory.refresh()
         if unreadable := self._inventory.unreadable:
-            self._writer.gaps.report(
-                "some parameters", f"{unreadable[0]} is sharded, or of a tensor subclass"
-            )
+            self.gaps.report("some parameters", f"{unreadable[0]} does not hold its own values")
         if compiled := self._inventory.compiled:
-            self._writer.gaps.report(
+            self.gaps.report(
                 "layers' outputs", f"{compiled[0] or 'the model'} runs as compiled code"
             )
 
@@ -276,7 +284,7 @@ class TorchWatcher:
             self._collecting_guard.run(self._collector.buffers, self._inventory, step, "train")
             self._next_step(saw_layers=bool(called), saw_backward=bool(work.backward_passes))
             if not called and self.layers_guard.on and measurement and measurement.has_gradients:
-                self._writer.gaps.report(
+                self.gaps.report(
                     "layers' outputs", "no layer was seen to run, as happens in compiled code"
                 )
 

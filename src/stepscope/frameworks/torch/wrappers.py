@@ -1,0 +1,52 @@
+"""Seeing through the modules that wrap a model without being part of it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from stepscope.frameworks.torch.shards import Shard, flat_shard_of
+
+_COMPILED, _FLAT = "_orig_mod", "_fsdp_wrapped_module"
+
+
+class Found(NamedTuple):
+    name: str
+    module: nn.Module
+    shard: Shard | None
+    """What a wrapper around it has left of its parameters."""
+
+
+def named_layers(
+    module: nn.Module, name: str, shard: Shard | None = None, seen: set[int] | None = None
+) -> Iterator[Found]:
+    """``named_modules()`` as before wrapping. Compiled code can be seen only from its wrapper."""
+    seen = set() if seen is None else seen
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    inner = _inside(module)
+    if inner is None or _COMPILED in module._modules:
+        yield Found(name, module, shard)
+    if inner is None:
+        for key, child in module.named_children():
+            yield from named_layers(child, f"{name}.{key}" if name else key, shard, seen)
+    else:
+        shard = flat_shard_of(module) if _FLAT in module._modules else shard
+        yield from named_layers(inner, name, shard, seen)
+
+
+def class_name(module: nn.Module) -> str:
+    """That of the module as its author wrote it. ``fully_shard`` swaps in a subclass."""
+    while (inner := _inside(module)) is not None:
+        module = inner
+    kinds = type(module).__bases__
+    is_swapped = len(kinds) == 2 and kinds[0].__name__ == "FSDPModule"
+    return (kinds[1] if is_swapped else type(module)).__name__
+
+
+def _inside(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return module._modules["module"]
+    keys = (_COMPILED, _FLAT, "_checkpoint_wrapped_module")
+    return next((module._modules[key] for key in keys if key in module._modules), None)

@@ -1,0 +1,147 @@
+"""Two gloo ranks under torchrun, against one process that trains on both halves of each batch."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import stepscope
+from tests.frameworks.torch import distributed_job as job
+from tests.helpers import not_measured, points, problems
+
+pytestmark = pytest.mark.slow
+
+WHOLE = [name for name in job.WRAPPERS if name != "fsdp1"]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, job.__file__, folder]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        command, env=os.environ | loopback, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """Each tensor of the unsharded job, by step and name."""
+    model, found = job.Net(), {}
+    optimizer = job.sgd(model.parameters())
+    for step, _ in enumerate(job.steps(model, optimizer, slice(None))):
+        for name, tensor in model.named_parameters():
+            found[step, f"weights/{name}"] = tensor.detach().numpy().copy()
+            found[step, f"gradients/{name}"] = tensor.grad.numpy().copy()
+            momentum = optimizer.state[tensor]["momentum_buffer"].numpy().copy()
+            found[step, f"optimizer_state/{name}.momentum_buffer"] = momentum
+    return found
+
+
+def close_to(value):
+    return pytest.approx(value, rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("wrapper", job.WRAPPERS)
+def test_recording_changes_no_loss_and_runs_no_collective(runs, wrapper):
+    for rank in 0, 1:
+        plain, recorded = json.loads((runs / f"{rank}.json").read_text())[wrapper]
+        assert plain == recorded
+    assert json.loads((runs / "0.json").read_text())["ddp"][0][1] >= job.STEPS
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("wrapper", job.WRAPPERS)
+def test_every_ranks_norms_are_those_of_the_unsharded_model(runs, expected, wrapper, rank):
+    stats = stepscope.load(runs / wrapper).stats(rank=rank).query("role in ('weight', 'gradient')")
+    norms = {(row.step, f"{row.role}s/{row.tag}"): row.norm for row in stats.itertuples()}
+    wanted = {
+        key: np.linalg.norm(each) for key, each in expected.items() if "momentum" not in key[1]
+    }
+    assert norms == close_to(wanted)
+    assert not stats.query("step == 2")["shard"].any()
+    assert problems(runs / wrapper) == []
+
+
+@pytest.mark.parametrize("wrapper", WHOLE)
+def test_statistics_and_tensors_are_those_of_the_unsharded_model(runs, expected, wrapper):
+    run = stepscope.load(runs / wrapper)
+    stats = run.stats()
+    assert set(run.tensors()["name"]) == {name for _, name in expected}
+    for name in run.tensors()["name"]:
+        assert run.tensor(name, 3) == close_to(expected[3, name])
+    for row in stats.query("step == 5 and role != 'output'").itertuples():
+        whole = expected[5, name := f"{row.role}s/{row.tag}"]
+        found = [row.count, row.mean, row.std, row.min, row.max, sum(row.histogram)]
+        assert found == close_to(
+            [whole.size, whole.mean(), whole.std(), whole.min(), whole.max(), whole.size]
+        )
+        if row.role == "weight":
+            ratio = np.linalg.norm(whole - expected[4, name]) / np.linalg.norm(expected[4, name])
+            assert row.update_ratio == pytest.approx(ratio, rel=0.05)
+    for row in stats.query("step == 4 and role == 'weight'").itertuples():
+        whole = expected[4, f"weights/{row.tag}"]
+        assert [row.abs_std, row.sum, row.l1_norm] == close_to(
+            [abs(whole).std(), whole.sum(), abs(whole).sum()]
+        )
+        assert row.shape == whole.shape
+    assert not stats["shard"].any()
+    outputs = set(stats.query("role == 'output'")["tag"])
+    if wrapper == "tensor parallel":
+        assert "block.2 does not hold its own values" in not_measured(run.uri)
+    else:
+        assert outputs == {"Net", "block", "block.0", "block.1", "block.2", "head"}
+        assert not_measured(run.uri) == ""
+
+
+def test_flat_shards_are_never_passed_off_as_tensors(runs):
+    run = stepscope.load(runs / "fsdp1")
+    assert run.tensors().empty
+    assert run.stats().query("step == 5 and role == 'weight'")["shard"].all()
+    assert "shard lies in it is not known" in not_measured(run.uri)
+
+
+def test_one_ranks_shards_are_labelled_as_such(runs):
+    run = stepscope.load(runs / "alone")
+    assert run.stats().query("role != 'output' and layer != 'head'")["shard"].all()
+    assert "weights/head.bias/shard" in {each.tag for each in run.media()}
+    with pytest.raises(stepscope.StepscopeError, match="not every rank's shard"):
+        run.tensor("weights/block.0.weight", 3)
+    assert problems(run.uri) == []
+    assert "1 of the job's 2 ranks recorded nothing" in not_measured(run.uri)
+
+
+def test_ranks_may_log_different_tags_and_resume_together(runs):
+    assert set(stepscope.load(runs / "ddp").scalars()["tag"]) == {"loss"}
+    for tag in "loss", "rank-1/loss", "rank-1/only here":
+        assert [step for step, _ in points(runs / "all", tag)] == list(range(2 * job.STEPS))
+    assert not any("rank" in name for name in stepscope.read_scalars(runs)["run"].unique())
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_a_nan_is_traced_to_the_rank_that_was_fed_it(runs, wrapper):
+    cause, symptom = (
+        each for each in stepscope.check(runs / f"{wrapper} nan") if each.severity != "info"
+    )
+    assert (cause.rule, cause.step, cause.rank, cause.evidence["phase"]) == (
+        "non_finite",
+        7,
+        1,
+        "input",
+    )
+    assert (symptom.rank, symptom.caused_by) == (0, cause)
+    assert stepscope.load(runs / f"{wrapper} nan").findings()[0].rank == 1
+
+
+def test_a_sharded_layer_that_is_left_out_is_found_once_shards_are_pooled(runs):
+    (finding,) = stepscope.check(runs / "left out")
+    assert (finding.rule, finding.layer) == ("not_updating", "block.0")
