@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+from functools import partial
 from importlib import import_module
 
 from benchmarks.workloads import WORKLOADS, job
@@ -20,14 +21,16 @@ WARM_UP = 5
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 30)}
 
 
-def train(workload, steps, recorded, turns):
+def train(workload, steps, recorded, save_all, turns):
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     model, optimizer, step = job(workload)
     for index in range(WARM_UP):
         step(index)
     if recorded:
-        start = import_module("stepscope").start
+        stepscope = import_module("stepscope")
+        everything = stepscope.Collection("weights", "biases", "gradients", every=1)
+        start = partial(stepscope.start, collections=everything if save_all else None)
         import_module("stepscope.frameworks.torch.watcher")
     with tempfile.TemporaryDirectory() as folder:
         turns.send(None)
@@ -44,16 +47,25 @@ def train(workload, steps, recorded, turns):
             turns.recv()
         if recorded:
             recorder.close()
-        turns.send((time.process_time() - began, loss.item()))
+        spent = time.process_time() - began
+        if recorded and save_all:
+            saved, made = (
+                len(stepscope.load(folder).tensors()),
+                2 * len([*model.parameters()]) * steps,
+            )
+            if saved != made:
+                raise SystemExit(f"Only {saved} of {made} tensors were saved.")
+        turns.send((spent, loss.item()))
 
 
-def measure(workload, steps, *, control=False):
+def measure(workload, steps, *, control=False, save_all=False):
     """CPU seconds a step, plain and recorded. In a control neither is recorded."""
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
     for recorded in (False, not control):
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=train, args=(workload, steps, recorded, theirs)))
+        args = (workload, steps, recorded, save_all, theirs)
+        processes.append(context.Process(target=train, args=args))
         processes[-1].start()
         theirs.close()
         pipes.append(ours)
