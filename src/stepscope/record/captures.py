@@ -39,6 +39,10 @@ class Captures:
         self._selection = Selection(collections, clock.step)
         self._queue, self._clock, self._gaps = queue, clock, gaps
 
+    def __bool__(self) -> bool:
+        """Whether the run has any collections."""
+        return bool(self._collections)
+
     def follows_passes(self) -> bool:
         """Whether anything is ever wanted from a forward pass, and so worth a hook."""
         return any(

@@ -71,6 +71,8 @@ class ActivationHooks:
         if current.outermost is None or current.outermost is module:
             mode: Mode = "train" if module.training and torch.is_grad_enabled() else "eval"
             current.outermost, current.moment = module, (self._pass_began(mode), mode)
+            if mode == "eval":  # in training it is taken at the optimizer's step
+                self._collector.state(*current.moment)
         if current.moment and self._collector.captures.is_due("input", *current.moment):
             # A global hook is not given keywords until the call is over, and may have changed them.
             keywords = caller.f_locals.get("kwargs")

@@ -16,8 +16,14 @@ from stepscope.records import Mode, Role
 
 
 class Collector:
-    def __init__(self, captures: Captures) -> None:
-        self.captures = captures
+    def __init__(self, captures: Captures, inventory: Inventory) -> None:
+        self.captures, self._inventory = captures, inventory
+
+    def state(self, step: int, mode: Mode) -> None:
+        """All that the models hold."""
+        for optimizer, group in self._inventory.groups.items():
+            self.weights(group, optimizer, step, mode)
+        self.buffers(step, mode)
 
     def gradients(self, group: Group, step: int, scaling: Scaling) -> None:
         if self.captures.is_due("gradient", step):
@@ -41,9 +47,9 @@ class Collector:
                         "optimizer_state", [(f"{tag}.{key}", value)], layer, step, mode, shard
                     )
 
-    def buffers(self, inventory: Inventory, step: int, mode: Mode) -> None:
+    def buffers(self, step: int, mode: Mode) -> None:
         if self.captures.is_due("buffer", step, mode):
-            for layer in inventory.layers.values():
+            for layer in self._inventory.layers.values():
                 named = layer.module.named_buffers(prefix=layer.name, recurse=False)
                 self.offer("buffer", named, layer.name, step, mode)
 

@@ -48,10 +48,8 @@ class Inventory:
     def __init__(self) -> None:
         self.optimizers: list[Optimizer] = []
         self.layers: dict[int, Layer] = {}
-        self.unreadable: list[str] = []
-        """Parameters that do not hold their own values."""
-        self.compiled: list[str] = []
-        """Layers inside which no hook is called."""
+        self.blind_spots: list[tuple[str, str]] = []
+        """What cannot be measured, and why."""
         self._models: dict[torch.nn.Module, tuple[str, Optimizer | None]] = {}
         self.groups: dict[Optimizer | None, Group] = {}
         self._shape: list[int] = []
@@ -62,6 +60,10 @@ class Inventory:
         prefix, own = self._models.get(model) or (self._prefix(model), None)
         first = next((each for each in self.optimizers if each in (own, optimizer)), None)
         self._models[model] = (prefix, first)
+        self.refresh()
+
+    def clear(self) -> None:
+        self.optimizers, self._models = [], {}
         self.refresh()
 
     def prefer(self, optimizer: Optimizer) -> None:
@@ -88,7 +90,7 @@ class Inventory:
             for tensor in param_group["params"]
         }
         self._shape, self.groups = self._optimizer_shape(), {}
-        self.unreadable, self.compiled = [], []
+        self.blind_spots = []
         self.layers.clear()
         names: dict[Optimizer | None, list[Parameter]] = {}
         seen = set()
@@ -98,14 +100,16 @@ class Inventory:
                 layer = self.layers.setdefault(id(module), Layer(layer, module)).name
                 user = layer.rpartition(".")[0] if is_never_called(module) else layer
                 if is_compiled(module):
-                    self.compiled.append(layer)
+                    why = f"{layer or 'the model'} runs as compiled code"
+                    self.blind_spots.append(("layers' outputs", why))
                 for tag, tensor in module.named_parameters(prefix=layer, recurse=False):
                     if id(tensor) in seen or is_lazy(tensor):
                         continue
                     seen.add(id(tensor))
                     # DeepSpeed leaves an empty tensor in the place of one that it has partitioned.
                     if not is_plain(local(tensor)) or hasattr(tensor, "ds_id"):
-                        self.unreadable.append(tag)
+                        why = f"{tag} does not hold its own values"
+                        self.blind_spots.append(("some parameters", why))
                         continue
                     optimizer, index = holders.get(id(tensor), (fallback, None))
                     group = self.groups.setdefault(optimizer, Group())

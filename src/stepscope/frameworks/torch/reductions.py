@@ -14,38 +14,30 @@ from stepscope.record.summary import Summary, summarize
 from stepscope.records import BINS
 
 _CHUNK = 1 << 22  # bounds the temporaries, for a device whose memory is nearly full
-_SMALL = 1 << 18  # below this, one call for many tensors saves more than a faster kernel
 _SMALLEST_EXACT_NORM = 1e-15  # below this, 32-bit squares underflow
 
 
 def norms(tensors: Sequence[Tensor]) -> Later[list[float]]:
-    small, results = [], []
+    results = []
     for tensor in tensors:
         if not tensor.is_cpu:
             return fetch_all(norms_on_device(tensors))
-        if tensor.dtype is torch.float32 and not tensor.is_sparse and tensor.numel() < _SMALL:
-            small.append(tensor.detach() if tensor.requires_grad else tensor)
-            results.append(-1.0)
-        else:
-            results.append(_large_norm(tensor))
-    together = iter(torch.stack(torch._foreach_norm(small)).tolist() if small else ())
-    for index, norm in enumerate(results):
-        results[index] = norm = next(together) if norm < 0 else norm
         if (
-            not _SMALLEST_EXACT_NORM < norm < math.inf
-            and (values := values_of(tensors[index])).any()
+            tensor.dtype is torch.float32
+            and tensor.layout is torch.strided
+            and tensor.is_contiguous()
         ):
-            results[index] = torch.linalg.vector_norm(values, dtype=torch.float64).item()
+            # Each call runs from a cold cache. dot() is twice as fast as norm(), and more exact.
+            values = tensor.detach() if tensor.requires_grad else tensor
+            values = values if values.dim() == 1 else values.view(-1)
+            norm = math.sqrt(values.dot(values).item())
+        else:
+            values = values_of(tensor)
+            norm = torch.linalg.vector_norm(values, dtype=_wide(values)).item()
+        if not _SMALLEST_EXACT_NORM < norm < math.inf and values.any():
+            norm = torch.linalg.vector_norm(values, dtype=torch.float64).item()
+        results.append(norm)
     return results.copy
-
-
-def _large_norm(tensor: Tensor) -> float:
-    values = values_of(tensor)
-    if values.dtype is torch.float32 and values.is_contiguous():
-        values = values.view(-1)
-        return math.sqrt(values.dot(values).item())  # twice as fast as norm(), and more exact
-    norm: float = torch.linalg.vector_norm(values, dtype=_wide(values)).item()
-    return norm
 
 
 def norms_on_device(tensors: Sequence[Tensor]) -> list[Tensor]:

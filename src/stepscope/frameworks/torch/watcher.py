@@ -34,9 +34,10 @@ class TorchWatcher:
         self._norms_guard = Guard("weight and gradient norms", writer.gaps)
         self._steps_guard = Guard("the model's steps", writer.gaps)
         self._collecting_guard = Guard("collections", writer.gaps)
-        self._collector = Collector(writer.captures)
+        self._collecting_guard.on = bool(writer.captures)
         self._writer, self._clock = writer, writer.clock
         self._inventory = Inventory()
+        self._collector = Collector(writer.captures, self._inventory)
         self._layer_hooks: LayerHooks | None = None
         self._optimizer_hooks: list[RemovableHandle] = []
         self._parameter_hooks = ParameterHooks(partial(self._steps_guard.run, self._backward_began))
@@ -100,7 +101,8 @@ class TorchWatcher:
             if hooks:
                 hooks.remove()
         self._parameter_hooks.place_on(())
-        self._inventory, self._work, self._measuring, self._called = Inventory(), None, {}, {}
+        self._inventory.clear()
+        self._work, self._measuring, self._called = None, {}, {}
         self._counting_optimizer, self._skips, self._resting = None, None, []
 
     # Passes through the model.
@@ -156,14 +158,10 @@ class TorchWatcher:
 
     def _pass_began(self, mode: Mode) -> int:
         """The step to which a call of the model belongs, for collections."""
-        if mode == "train":
-            self._begin_work()
-            return self._open_step()
-        step = self._clock.step
-        for optimizer, group in self._inventory.groups.items():
-            self._collector.weights(group, optimizer, step, mode)
-        self._collector.buffers(self._inventory, step, mode)
-        return step
+        if mode != "train":
+            return self._clock.step
+        self._begin_work()
+        return self._open_step()
 
     def _open_step(self) -> int:
         """With no optimizer, the clock moves only at the next ``log``, so look ahead to that."""
@@ -229,7 +227,9 @@ class TorchWatcher:
     ) -> Measurement:
         due = schedule.is_due(self._clock_steps(optimizer))
         if due:
-            self._refresh_inventory()
+            self._inventory.refresh()
+            for what, why in self._inventory.blind_spots:
+                self.gaps.report(what, why)
         measurement = Measurement(
             self._inventory.group(optimizer), self.statistics_guard if due else None
         )
@@ -253,15 +253,6 @@ class TorchWatcher:
         late = optimizer is not self._counting_optimizer and self._clock.step_is_over
         return self._steps_done - late
 
-    def _refresh_inventory(self) -> None:
-        self._inventory.refresh()
-        if unreadable := self._inventory.unreadable:
-            self.gaps.report("some parameters", f"{unreadable[0]} does not hold its own values")
-        if compiled := self._inventory.compiled:
-            self.gaps.report(
-                "layers' outputs", f"{compiled[0] or 'the model'} runs as compiled code"
-            )
-
     def _end_update(self, optimizer: Optimizer | None, outcome: Outcome) -> None:
         work, self._work = self._work or Work(0), None
         called, self._called[optimizer] = self._called[optimizer], set()
@@ -281,7 +272,7 @@ class TorchWatcher:
             size += work.probes.count
         self._writer.submit(partial(work.records, step, wall_time, outcome, measurement), size)
         if optimizer is self._counting_optimizer:
-            self._collecting_guard.run(self._collector.buffers, self._inventory, step, "train")
+            self._collecting_guard.run(self._collector.buffers, step, "train")
             self._next_step(saw_layers=bool(called), saw_backward=bool(work.backward_passes))
             if not called and self.layers_guard.on and measurement and measurement.has_gradients:
                 self.gaps.report(
