@@ -87,6 +87,16 @@ def test_ranks_resume_together_whichever_comes_first(
     assert capsys.readouterr().err == ""
 
 
+def test_ranks_share_a_run_in_a_bucket(bucket, start):
+    for attempt in range(2):
+        for recorder in [start(rank, bucket.uri, resume=True, ranks="all") for rank in (1, 0)]:
+            log(recorder, 2, attempt)
+    assert (
+        points(bucket.uri) == points(bucket.uri, "rank-1/loss") == [(i, i // 2) for i in range(4)]
+    )
+    assert stepscope.load(bucket.uri).tensor("x", 3, rank=1) == 1
+
+
 def test_ranks_that_start_at_once_agree(tmp_path, monkeypatch):
     local, barrier = threading.local(), threading.Barrier(6)
     monkeypatch.setattr("stepscope.api.recording.this_rank", lambda: Rank(local.rank, 6))

@@ -5,6 +5,7 @@ They have a thread of their own, so that a long write holds up no scalar, rule o
 
 import errno
 import math
+import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
@@ -75,10 +76,20 @@ class TensorQueue:
         self._outbox, self._writer, self._gaps, self._submit = outbox, writer, gaps, submit
         self._capacity = settings.tensor_queue_bytes()
         self._held = self._files = 0
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._worker: Worker[_Item] | None = None
 
+    def open(self) -> Worker[_Item]:
+        """Start the thread, which a run with no tensors does without."""
+        with self._lock:
+            self._worker = self._worker or Worker(self._round, lambda: None, self._outbox.uri)
+            return self._worker
+
     def put(self, request: Request, offer: Offer) -> None:
+        if self._pid != os.getpid():  # a forked child has its parent's hooks, but not its files
+            return
+        worker = self.open()
         if offer.whole_shape:
             request = request._replace(forms=reductions.poolable(request.forms))
         item = _Item(
@@ -91,13 +102,11 @@ class TensorQueue:
             item.magnitudes = offer.summarize(True) if magnitudes else None
         if "tensor" in request.forms or ((values or magnitudes) and not offer.summarize):
             self._copy(item, offer)
-        with self._lock:
-            self._worker = self._worker or Worker(self._round, lambda: None, self._outbox.uri)
-        if not self._worker.put(item, _ITEM_BYTES):
+        if not worker.put(item, _ITEM_BYTES):
             self._release(item)
             self._gaps.report("some tensors", "the disk stopped answering")
         elif self._held >= min(_WORTH_WAKING, self._capacity // 4):
-            self._worker.wake()
+            worker.wake()
 
     def flush(self) -> None:
         if self._worker:

@@ -75,6 +75,8 @@ class Writer:
             self._begin_attempt()
         outbox.start()
         self._worker = Worker(self._round, self._finish, outbox.uri)
+        if collections:  # the last step may be captured at exit, when no thread can start
+            self._tensors.open()
 
     def submit(self, pending: Pending, records: int) -> None:
         """Queue about this many records."""

@@ -80,7 +80,7 @@ WRAPPERS = {
 }
 
 
-def train(path, wrapper, *, poisoned=None, left_out=0, **options):
+def train(path, wrapper, *, poisoned=None, left_out=0, with_optimizer=True, **options):
     """The losses, and how many collectives it took."""
     rank, group = distributed.get_rank(), distributed.group.WORLD
     model = WRAPPERS[wrapper](Net())
@@ -93,7 +93,7 @@ def train(path, wrapper, *, poisoned=None, left_out=0, **options):
         else nullcontext() as recorder
     ):
         if recorder:
-            recorder.watch(model, optimizer)
+            recorder.watch(model, optimizer if with_optimizer else None)
         for loss in steps(model, optimizer, rows, poisoned if rank else None):
             losses.append(loss.item())
             if recorder:
@@ -109,6 +109,7 @@ def main(folder):
     train(folder / "all", "ddp", ranks="all", resume=True)
     for name in "ddp", "fsdp2":
         train(folder / f"{name} nan", name, poisoned=7)
+        train(folder / f"{name} with no optimizer", name, with_optimizer=False)
     train(folder / "left out", "fsdp2", left_out=2)
     train(None if rank else folder / "alone", "fsdp2")
     (folder / f"{rank}.json").write_text(json.dumps(results))

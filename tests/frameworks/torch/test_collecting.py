@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepscope
 from stepscope import Collection
-from tests.helpers import mlp, not_measured, problems, regression_loss, train
+from tests.helpers import mlp, not_measured, problems, regression_loss, run_script, train
 
 EVERYTHING = Collection(pattern="", every=1)
 
@@ -296,3 +296,50 @@ def test_a_failure_in_collecting_costs_no_health_signal(tmp_path, monkeypatch, c
     run = train(tmp_path, mlp(), 6, collections="outputs")
     assert "Could not record collections: TypeError" in not_measured(tmp_path)
     assert set(run.stats().query("step == 5")["role"]) == {"weight", "gradient", "output"}
+
+
+def test_with_no_optimizer_a_reentrant_checkpoint_is_part_of_one_backward_pass(tmp_path):
+    model = Shared(reentrant=True)
+    with stepscope.start(tmp_path, collections=Collection("gradients", calls="all")) as recorder:
+        recorder.watch(model)
+        model(torch.tensor([1, 2])).sum().backward()
+    run = stepscope.load(tmp_path)
+    assert set(run.tensors()["call"]) == {0}
+    assert_saved(run, 0, gradients(model))
+
+
+def test_a_forked_child_that_trains_leaves_its_parents_tensors_alone(tmp_path):
+    code = """
+        import os, sys, time, torch, stepscope
+        model = torch.nn.Linear(1024, 1024)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        with stepscope.start(sys.argv[1], collections="weights") as recorder:
+            recorder.watch(model, optimizer)
+            if not (child := os.fork()):
+                optimizer.step()
+                time.sleep(0.5)
+                os._exit(0)
+            os.waitpid(child, 0)
+    """
+    assert run_script(code, tmp_path).returncode == 0
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_step_in_which_a_job_dies_is_captured(tmp_path):
+    code = """
+        import sys, torch, stepscope
+        model = torch.nn.Linear(2, 1)
+        recorder = stepscope.start(sys.argv[1], collections="gradients")
+        recorder.watch(model, torch.optim.SGD(model.parameters()))
+        model(torch.tensor([3.0, 4.0])).backward()
+        raise RuntimeError
+    """
+    assert run_script(code, tmp_path).returncode == 1
+    assert stepscope.load(tmp_path).tensor("gradients/weight", 0).tolist() == [[3, 4]]
+
+
+def test_norms_keep_their_precision_when_the_optimizer_steps_under_autocast(tmp_path):
+    with torch.autocast("cpu"):
+        run = train(tmp_path, model := mlp(), 1)
+    (norm,) = run.stats().query("role == 'weight' and tag == '2.weight'")["norm"]
+    assert norm == pytest.approx(model[2].weight.double().norm().item(), rel=1e-6)

@@ -60,7 +60,9 @@ def test_recording_changes_no_loss_and_runs_no_collective(runs, wrapper):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("wrapper", job.WRAPPERS)
+@pytest.mark.parametrize(
+    "wrapper", [*job.WRAPPERS, "ddp with no optimizer", "fsdp2 with no optimizer"]
+)
 def test_every_ranks_norms_are_those_of_the_unsharded_model(runs, expected, wrapper, rank):
     stats = stepscope.load(runs / wrapper).stats(rank=rank).query("role in ('weight', 'gradient')")
     norms = {(row.step, f"{row.role}s/{row.tag}"): row.norm for row in stats.itertuples()}

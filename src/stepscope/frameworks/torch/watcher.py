@@ -21,6 +21,7 @@ from stepscope.frameworks.torch.probes import Probe, Probes
 from stepscope.frameworks.torch.scaler import SkipDetector, scaling_of
 from stepscope.frameworks.torch.updates import Measurement
 from stepscope.frameworks.torch.work import Work
+from stepscope.frameworks.torch.wrappers import bare_optimizer
 from stepscope.record import schedule
 from stepscope.record.writer import Writer
 from stepscope.records import Mode, Outcome
@@ -40,7 +41,9 @@ class TorchWatcher:
         self._collector = Collector(writer.captures, self._inventory)
         self._layer_hooks: LayerHooks | None = None
         self._optimizer_hooks: list[RemovableHandle] = []
-        self._parameter_hooks = ParameterHooks(partial(self._steps_guard.run, self._backward_began))
+        self._parameter_hooks = ParameterHooks(
+            partial(self._steps_guard.run, self._gradient_arrived)
+        )
         self._activation_hooks: ActivationHooks | None = None
         self._counting_optimizer: Optimizer | None = None
         self._resting: list[Optimizer] = []  # those that counted until another was watched
@@ -52,14 +55,9 @@ class TorchWatcher:
         self._steps_done = 0
 
     def watch(self, model: Any, optimizer: object, scaler: object) -> None:
-        if not isinstance(optimizer, Optimizer | None):
-            kind = type(optimizer).__name__
-            raise TypeError(f"Cannot watch a {kind}: expected a torch.optim.Optimizer.")
+        optimizer = bare_optimizer(optimizer)
         if not isinstance(scaler, GradScaler | None):
             raise TypeError(f"Cannot watch a {type(scaler).__name__}: expected a GradScaler.")
-        # accelerate and Lightning wrap the optimizer in one that has no hooks of its own.
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner
         if self._writer.rank is None and this_rank().world_size > 1:
             self.gaps.report(
                 "the ranks apart", "start() came before the process group. Call it afterwards"
@@ -122,7 +120,7 @@ class TorchWatcher:
             self._adopt(call)
 
     def backward_reached(self, call: Pass) -> None:
-        self._backward_began()
+        self._backward_began().reached_layers = True
         self._adopt(call)
 
     def add_probes(self, probes: list[Probe]) -> None:
@@ -139,10 +137,10 @@ class TorchWatcher:
                 called |= call.called
             call.probes, call.outputs, call.called = [], {}, set()
 
-    def _backward_began(self) -> None:
+    def _backward_began(self) -> Work:
         backward_id = torch._C._current_graph_task_id()
         if self._work and self._work.backward_id == backward_id:
-            return
+            return self._work
         work = self._begin_work()
         work.backward_id = backward_id
         work.backward_passes += 1
@@ -150,7 +148,15 @@ class TorchWatcher:
         if self._skips:
             self._skips.backward_began()
         if self._counting_optimizer is None:
-            torch.autograd.Variable._execution_engine.queue_callback(self._backward_ended)
+            # Queued from the queue, it runs after DDP and FSDP have finished with the gradients.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(partial(queue, self._backward_ended))
+        return work
+
+    def _gradient_arrived(self) -> None:
+        # A reentrant checkpoint's backward pass lies within one that the layers have seen.
+        if not (self._work and self._work.reached_layers):
+            self._backward_began()
 
     def _backward_ended(self) -> None:
         """With no optimizer to watch, this is the last moment when gradients are sure to exist."""

@@ -11,7 +11,15 @@ from stepscope.records import Outcome, Record
 class Work:
     """What the passes since the last optimizer step have shown."""
 
-    __slots__ = ("backward_id", "backward_passes", "logs_before", "outputs", "probes", "versions")
+    __slots__ = (
+        "backward_id",
+        "backward_passes",
+        "logs_before",
+        "outputs",
+        "probes",
+        "reached_layers",
+        "versions",
+    )
 
     def __init__(self, logs_before: int) -> None:
         self.logs_before = logs_before
@@ -19,6 +27,7 @@ class Work:
         self.outputs: dict[str, Output] = {}
         self.backward_passes = 0
         self.backward_id: int | None = None
+        self.reached_layers = False
         self.versions: list[int] = []
 
     def records(

@@ -1,9 +1,10 @@
-"""Seeing through the modules that wrap a model without being part of it."""
+"""Seeing through what wraps a model or an optimizer without being part of it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 
 from stepscope.frameworks.torch.shards import Shard, flat_shard_of
 
@@ -43,6 +44,16 @@ def class_name(module: nn.Module) -> str:
     kinds = type(module).__bases__
     is_swapped = len(kinds) == 2 and kinds[0].__name__ == "FSDPModule"
     return (kinds[1] if is_swapped else type(module)).__name__
+
+
+def bare_optimizer(optimizer: object) -> Optimizer | None:
+    """accelerate and Lightning wrap the optimizer in one that has no hooks of its own."""
+    if not isinstance(optimizer, Optimizer | None):
+        kind = type(optimizer).__name__
+        raise TypeError(f"Cannot watch a {kind}: expected a torch.optim.Optimizer.")
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
 
 
 def _inside(module: nn.Module) -> nn.Module | None:
