@@ -1,5 +1,6 @@
 """Shipping a spool to a remote store while it is being filled."""
 
+import math
 import os
 import shlex
 import threading
@@ -23,6 +24,7 @@ MAX_RESEND = 3.2
 
 _STATUS_INTERVAL = 20.0
 _LONGEST_REST = 10.0
+_FILES_TURN = 10.0
 _FIRST_BACK_OFF, _MAX_BACK_OFF, _CLOSING_BACK_OFF = 0.5, 30.0, 1.0
 
 
@@ -49,6 +51,7 @@ class MirroredOutbox(Outbox):
         self._statuses: dict[str, bytes] = {}
         self._status_due = self._started = time.monotonic()
         self._failure: Exception | None = None
+        self._is_sealed = False
         self._lock = threading.Lock()
         self._wake, self._closing, self._given_up = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._run, name="stepscope-mirror", daemon=True)
@@ -79,6 +82,10 @@ class MirroredOutbox(Outbox):
         super().flush()
         self._wake.set()
 
+    def seal(self) -> None:
+        super().seal()
+        self._is_sealed = True
+
     def close(self) -> None:
         self._closing.set()
         self._wake.set()
@@ -103,7 +110,8 @@ class MirroredOutbox(Outbox):
             self._wake.clear()
             last = self._closing.is_set()
             try:
-                self._deliver()
+                while not self._deliver():
+                    pass
             except Exception as error:
                 back_off = min(max(2 * back_off, _FIRST_BACK_OFF), _MAX_BACK_OFF)
                 self._failed(error, is_second=back_off == 2 * _FIRST_BACK_OFF)
@@ -134,16 +142,20 @@ class MirroredOutbox(Outbox):
             )
         self._failure = error
 
-    def _deliver(self) -> None:
+    def _deliver(self) -> bool:
+        """False if a backlog of tensors had to give way, so as not to hold up the heartbeat."""
         # Taken first and sent last, so that a status never claims more than has arrived.
         with self._lock:
             statuses, files = dict(self._statuses), dict(self._files)
+            is_last = self._is_sealed or self._closing.is_set()
             if time.monotonic() < self._status_due and not self._closing.is_set():
                 statuses = {}
         for stream in list(self.streams):
             for segment in list(stream.segments):
                 self._send(stream, segment)
-        for path, version in files.items():
+        turn_ends = math.inf if is_last else time.monotonic() + _FILES_TURN
+        while files and time.monotonic() <= turn_ends:
+            version = files.pop(path := next(iter(files)))
             self._upload(path, None)
             with self._lock:
                 if self._files[path] is version:
@@ -155,6 +167,7 @@ class MirroredOutbox(Outbox):
                 if self._statuses[path] is data:
                     del self._statuses[path]
                     self._status_due = time.monotonic() + _STATUS_INTERVAL
+        return not files
 
     def _send(self, stream: Stream, segment: Segment) -> None:
         progress = self._progress.setdefault(segment.path, _Progress())
