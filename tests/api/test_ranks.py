@@ -186,3 +186,17 @@ def test_bad_ranks_fail_at_the_call(tmp_path, start):
     start(0).close()
     with pytest.raises(stepscope.StepscopeError, match="rank 5"):
         stepscope.load(tmp_path).stats(rank=5)
+
+
+def test_a_recorder_that_began_too_early_to_know_its_rank_says_so(tmp_path, as_rank):
+    with stepscope.start(tmp_path) as recorder:
+        as_rank(1)
+        recorder.watch(mlp())
+    assert "start() came before the process group" in not_measured(tmp_path)
+
+
+def test_a_gap_names_its_rank(tmp_path, start, capsys):
+    with start(0), start(1) as recorder:
+        recorder.log({"x": "words"})
+    assert "rank 1 could not record" in capsys.readouterr().err
+    assert [each.rank for each in stepscope.check(tmp_path) if "'x'" in each.message] == [1]

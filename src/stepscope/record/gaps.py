@@ -12,8 +12,8 @@ _MAX_TEXT = 300
 class Gaps:
     """Tells the user once of each, and keeps it for the manifest, so that ``check`` knows."""
 
-    def __init__(self, clock: StepClock) -> None:
-        self._clock = clock
+    def __init__(self, clock: StepClock, rank: int = 0) -> None:
+        self._clock, self._who = clock, f"rank {rank} " if rank else ""
         self._gaps: dict[str, Gap] = {}
 
     def report(self, what: str, reason: str) -> None:
@@ -22,7 +22,7 @@ class Gaps:
         if what not in self._gaps:
             words = (text(each)[:_MAX_TEXT].rstrip(".") for each in (what, reason))
             gap = self._gaps[what] = Gap(self._clock.step, self._clock.now(), *words)
-            notify(f"could not record {gap.what}: {gap.reason}. Training goes on.")
+            notify(f"{self._who}could not record {gap.what}: {gap.reason}. Training goes on.")
 
     def withdraw(self, what: str) -> None:
         self._gaps.pop(what, None)

@@ -55,7 +55,7 @@ class Writer:
         logs: bool = True,
     ) -> None:
         self.clock = StepClock(manifest.first_step)
-        self.gaps = Gaps(self.clock)
+        self.gaps = Gaps(self.clock, manifest.rank)
         self._outbox, self._manifest, self._leads = outbox, manifest, leads
         self.logs = logs
         self.rank = manifest.rank if manifest.world_size > 1 else None
