@@ -36,12 +36,13 @@ def diagnose(run: RunContents, rules: list[Rule]) -> list[Finding]:
 
     found: list[Finding] = []
     is_distributed = any(manifest.world_size > 1 for manifest in run.manifests)
-    for rank in run.ranks:
+    ranks = run.measured()
+    for rank, measured in ranks.items():
         diagnosis = Diagnosis(copy.deepcopy(rules), rule_failed)
-        for finding in diagnosis.observe(stream.records(run, rank)) + diagnosis.finish():
+        for finding in diagnosis.observe(stream.records(run, rank, measured)) + diagnosis.finish():
             if finding.rule != NOT_MEASURED:
                 found.append(on_rank(finding, rank if is_distributed else None))
-            elif rank == run.ranks[0]:  # the others are not expected to have logged a loss
+            elif rank == min(ranks):  # the others are not expected to have logged a loss
                 found.append(finding)
     # The job may have run rules of its own, which cannot be run again from here.
     judged = {rule.name for rule in rules} | {finding.rule for finding in found}

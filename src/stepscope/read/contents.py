@@ -15,7 +15,7 @@ from stepscope.read import history as histories
 from stepscope.read.history import History
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
-from stepscope.read.shards import Pooled
+from stepscope.read.shards import Pooled, by_rank
 from stepscope.read.source import Source
 from stepscope.read.status import Status, most_telling, status_of
 from stepscope.read.tables import Tables
@@ -67,10 +67,6 @@ class RunContents:
     def latest(self) -> Manifest | None:
         """The manifest that tells how the last attempt is doing."""
         return most_telling(m for m in self.manifests if m.attempt == self.sources[-1].attempt)
-
-    @property
-    def ranks(self) -> list[int]:
-        return sorted({source.rank for source in self.sources})
 
     @property
     def modified(self) -> float:
@@ -137,13 +133,13 @@ class RunContents:
         sources = self._read("tables")
         return [Tables(source, sources, history) for source in sources]
 
-    def measured(self, rank: int | None = None, history: History = "latest") -> list[Pooled]:
-        """What one rank measured, by default the lowest, with its shards made whole."""
-        every, rank = self.tables(history), self.ranks[0] if rank is None else rank
-        return [Pooled(each, every) for each in every if each.source.rank == rank]
+    def measured(self, history: History = "latest") -> dict[int, list[Pooled]]:
+        """What each rank measured, lowest first."""
+        return by_rank(self.tables(history))
 
     def updates(self) -> Iterator[list[UpdateBlock]]:
-        return chain.from_iterable(each.updates() for each in self.measured())
+        """Those of the lowest rank."""
+        return chain.from_iterable(each.updates() for each in next(iter(self.measured().values())))
 
     def findings(self, history: History = "latest") -> list[Finding]:
         """What the live rules found, on every rank."""

@@ -70,9 +70,10 @@ class Run:
         ``layer`` keeps one layer and those inside it. ``rank`` is by default the lowest.
         """
         require_history(history)
-        if rank not in (None, *self._contents.ranks):
+        ranks = self._contents.measured(history)
+        if rank not in (None, *ranks):
             raise NotFoundError(f"Cannot read rank {rank} of {self.uri}: it recorded nothing.")
-        frame = frames.stats(self._contents.measured(rank, history), layer)
+        frame = frames.stats(ranks[min(ranks) if rank is None else rank], layer)
         warn_about(self._contents, "all")
         return frame
 

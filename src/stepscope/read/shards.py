@@ -7,9 +7,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read import pooling
@@ -19,77 +22,124 @@ from stepscope.records import Capture, Flag, Parameter, TensorStats
 _MOMENTS = ("count", "mean", "std", "min", "max", "zero_share", "nan_count", "inf_count")
 
 
-class Pooled:
-    """One writer's tables, with the help of the others in its attempt."""
+class _Totals(NamedTuple):
+    """The sum over ranks of each update of some parameters."""
 
-    def __init__(self, own: Tables, every: Sequence[Tables]) -> None:
-        self.own = own
-        self._peers = [each for each in every if each.source.attempt == own.source.attempt]
+    moments: NDArray[np.int64]
+    squares: NDArray[np.float64]
+    flags: NDArray[np.uint8]
+    is_complete: NDArray[np.bool_]
+
+
+class Pool:
+    """What all the ranks of one attempt measured of their shards. It is gathered once."""
+
+    def __init__(self, peers: Sequence[Tables]) -> None:
+        self._peers = peers
+
+    @cached_property
+    def totals(self) -> dict[tuple[Parameter, ...], _Totals]:
+        manifests = (peer.source.manifest for peer in self._peers if peer.source.updates)
+        heard = {(each.rank, each.world_size) for each in manifests if each}
+        if any(world_size != len(heard) for _, world_size in heard):
+            return {}
+        holders = defaultdict(list)
+        for blocks in (blocks for peer in self._peers for blocks in peer.updates()):
+            if _has_shards(blocks):
+                holders[blocks[0].parameters].append(blocks)
+        return {parameters: _add_up(runs) for parameters, runs in holders.items()}
+
+    @cached_property
+    def stats(self) -> dict[object, list[TensorStats]]:
+        parts = defaultdict(list)
+        for row in (row for peer in self._peers for row in peer.rows(TensorStats) if row.shard_of):
+            parts[_stats_key(row)].append(row)
+        return parts
+
+    @cached_property
+    def captures(self) -> dict[object, list[Capture]]:
+        parts = defaultdict(list)
+        for row in (row for peer in self._peers for row in peer.captures() if row.whole_shape):
+            parts[_capture_key(row)].append(row)
+        return parts
+
+
+class Pooled(NamedTuple):
+    """One writer's tables, with its shards made whole."""
+
+    own: Tables
+    pool: Pool
 
     def updates(self) -> Iterator[list[UpdateBlock]]:
         for blocks in self.own.updates():
-            if any((block.flags & Flag.SHARD).any() for block in blocks) and self._all_are_here():
-                yield [_pool_norms(UpdateBlock.join(blocks), self._blocks_of(blocks[0].parameters))]
-            else:
-                yield blocks
+            totals = self.pool.totals.get(blocks[0].parameters) if _has_shards(blocks) else None
+            yield [_pool_norms(UpdateBlock.join(blocks), totals)] if totals else blocks
 
     def stats(self) -> Iterator[TensorStats]:
-        shards: dict[object, list[TensorStats]] = defaultdict(list)
         for row in self.own.rows(TensorStats):
-            if row.shard_of and not shards:
-                for part in (part for peer in self._peers for part in peer.rows(TensorStats)):
-                    shards[part.step, part.role, part.tag].append(part)
-            parts = shards[row.step, row.role, row.tag] if row.shard_of else []
+            parts = self.pool.stats[_stats_key(row)] if row.shard_of else []
             is_whole = parts and sum(part.count for part in parts) == row.shard_of
             yield _pool_stats(row, parts) if is_whole else row
 
     def captures(self) -> Iterator[Capture]:
-        shards: dict[object, list[Capture]] = defaultdict(list)
         for row in self.own.captures():
-            if row.whole_shape and not shards:
-                for part in (part for peer in self._peers for part in peer.captures()):
-                    shards[part.step, part.mode, part.call, part.name].append(part)
-            parts = shards[row.step, row.mode, row.call, row.name] if row.whole_shape else []
+            parts = self.pool.captures[_capture_key(row)] if row.whole_shape else []
             yield _pool_captures(row, parts) if parts and fill_their_whole(parts) else row
 
-    def _all_are_here(self) -> bool:
-        manifest = self.own.source.manifest
-        heard = {peer.source.rank for peer in self._peers if peer.source.updates}
-        return manifest is not None and len(heard) == manifest.world_size
 
-    def _blocks_of(self, parameters: tuple[Parameter, ...]) -> list[UpdateBlock]:
-        runs = (blocks for peer in self._peers for blocks in peer.updates() if blocks)
-        return [UpdateBlock.join(blocks) for blocks in runs if blocks[0].parameters == parameters]
+def by_rank(every: Sequence[Tables]) -> dict[int, list[Pooled]]:
+    ranks = defaultdict(list)
+    for _, attempt in groupby(every, lambda each: each.source.attempt):
+        pool = Pool(peers := list(attempt))
+        for each in peers:
+            ranks[each.source.rank].append(Pooled(each, pool))
+    return dict(sorted(ranks.items()))
 
 
 def fill_their_whole(parts: Sequence[Capture]) -> bool:
     return sum(math.prod(part.shape) for part in parts) == math.prod(parts[0].whole_shape)
 
 
-def _pool_norms(own: UpdateBlock, every: list[UpdateBlock]) -> UpdateBlock:
-    squares = np.zeros((2, *own.flags.shape))
-    flags, whole = own.flags.copy(), own.flags & Flag.SHARD > 0
-    moments = _moments(own)
-    for block in every:
-        _, ours, theirs = np.intersect1d(moments, _moments(block), return_indices=True)
-        norms = np.stack([block.weight_norms[theirs], block.gradient_norms[theirs]])
-        squares[:, ours] += np.square(norms, dtype=float)
-        flags[ours] |= block.flags[theirs]
-        whole &= np.isin(np.arange(len(moments)), ours)[:, None]
+def _has_shards(blocks: list[UpdateBlock]) -> bool:
+    return any((block.flags & Flag.SHARD).any() for block in blocks)
+
+
+def _stats_key(row: TensorStats) -> object:
+    return row.step, row.role, row.tag
+
+
+def _capture_key(row: Capture) -> object:
+    return row.step, row.mode, row.call, row.name
+
+
+def _moments(steps: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each row's step, and its place among that step's: a critic may be updated several times."""
+    return (steps << 16) + np.arange(len(steps)) - np.searchsorted(steps, steps)
+
+
+def _add_up(runs: list[list[UpdateBlock]]) -> _Totals:
+    own_moments = [_moments(np.concatenate([block.steps for block in run])) for run in runs]
+    moments, counts = np.unique(np.concatenate(own_moments), return_counts=True)
+    shape = (len(moments), len(runs[0][0].parameters))
+    squares, flags = np.zeros((2, *shape)), np.zeros(shape, np.uint8)
+    for run, own in zip(runs, own_moments, strict=True):
+        block, rows = UpdateBlock.join(run), np.searchsorted(moments, own)
+        squares[:, rows] += np.square([block.weight_norms, block.gradient_norms], dtype=float)
+        flags[rows] |= block.flags
+    return _Totals(moments, squares, flags, counts == len(runs))
+
+
+def _pool_norms(own: UpdateBlock, totals: _Totals) -> UpdateBlock:
+    rows = np.searchsorted(totals.moments, _moments(own.steps))
+    whole = (own.flags & Flag.SHARD > 0) & totals.is_complete[rows, None]
     with np.errstate(over="ignore"):
-        weight_norms, gradient_norms = np.sqrt(squares).astype(np.float32)
+        weight_norms, gradient_norms = np.sqrt(totals.squares[:, rows]).astype(np.float32)
     return replace(
         own,
         weight_norms=np.where(whole, weight_norms, own.weight_norms),
         gradient_norms=np.where(whole, gradient_norms, own.gradient_norms),
-        flags=np.where(whole, flags ^ Flag.SHARD, own.flags),
+        flags=np.where(whole, totals.flags[rows] ^ Flag.SHARD, own.flags),
     )
-
-
-def _moments(block: UpdateBlock) -> Any:
-    """Each row's step, and its place among that step's: a critic may be updated several times."""
-    repeats = np.arange(len(block.steps)) - np.searchsorted(block.steps, block.steps)
-    return np.rec.fromarrays([block.steps, repeats])
 
 
 def _pool_stats(own: TensorStats, parts: list[TensorStats]) -> TensorStats:

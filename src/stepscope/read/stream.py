@@ -9,13 +9,13 @@ import numpy as np
 from stepscope.formats.layout import rank_prefix
 from stepscope.read.contents import RunContents
 from stepscope.read.series import Series
+from stepscope.read.shards import Pooled
 from stepscope.records import NonFinite, Record, Scalar
 
 _BATCH = 1 << 16
 
 
-def records(run: RunContents, rank: int) -> Iterator[Record]:
-    measured = run.measured(rank)
+def records(run: RunContents, rank: int, measured: list[Pooled]) -> Iterator[Record]:
     # A writer's clock always advances. Within one moment, merge keeps the order given here.
     streams: list[Iterator[Record]] = [
         chain.from_iterable(each.own.rows(NonFinite) for each in measured),

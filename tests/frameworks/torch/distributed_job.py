@@ -80,7 +80,7 @@ WRAPPERS = {
 }
 
 
-def train(path, wrapper, *, poisoned=None, left_out=0, with_optimizer=True, **options):
+def train(path, wrapper, *, poisoned=None, left_out=0, last=None, with_optimizer=True, **options):
     """The losses, and how many collectives it took."""
     rank, group = distributed.get_rank(), distributed.group.WORLD
     model = WRAPPERS[wrapper](Net())
@@ -96,7 +96,9 @@ def train(path, wrapper, *, poisoned=None, left_out=0, with_optimizer=True, **op
             recorder.watch(model, optimizer if with_optimizer else None)
         for loss in steps(model, optimizer, rows, poisoned if rank else None):
             losses.append(loss.item())
-            if recorder:
+            if recorder and rank and len(losses) == last:
+                recorder.close()
+            elif recorder:
                 recorder.log({"loss": loss} | ({"only here": 1} if rank else {}))
     return losses, group._get_sequence_number_for_group() - before
 
@@ -111,6 +113,7 @@ def main(folder):
         train(folder / f"{name} nan", name, poisoned=7)
         train(folder / f"{name} with no optimizer", name, with_optimizer=False)
     train(folder / "left out", "fsdp2", left_out=2)
+    train(folder / "cut short", "fsdp2", last=10)
     train(None if rank else folder / "alone", "fsdp2")
     (folder / f"{rank}.json").write_text(json.dumps(results))
     distributed.destroy_process_group()

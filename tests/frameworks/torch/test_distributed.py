@@ -122,6 +122,12 @@ def test_one_ranks_shards_are_labelled_as_such(runs):
     assert "1 of the job's 2 ranks recorded nothing" in not_measured(run.uri)
 
 
+def test_steps_that_one_rank_did_not_record_stay_shards(runs):
+    stats = stepscope.load(runs / "cut short").stats().query("role == 'gradient'")
+    assert list(stats["shard"]) == list(stats["step"] >= 10)
+    assert stats["step"].max() == job.STEPS - 1
+
+
 def test_ranks_may_log_different_tags_and_resume_together(runs):
     assert set(stepscope.load(runs / "ddp").scalars()["tag"]) == {"loss"}
     for tag in "loss", "rank-1/loss", "rank-1/only here":
