@@ -1,11 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python $(PIP_INSTALL)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2
 HEAVY := slow or browser
+# Apart, because TensorBoard behaves differently wherever TensorFlow is installed.
+FRAMEWORKS := $(VENV)/frameworks
 
-.PHONY: demo test test-all test-heavy test-cloud lint format bench
+.PHONY: demo test test-all test-heavy test-cloud test-frameworks lint format bench
 
 demo: $(VENV)/.base
 	$(BIN)/stepscope demo $(ARGS)
@@ -13,7 +16,7 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(PYTEST) -m "not ($(HEAVY) or cloud)" $(ARGS)
 
-test-all: test test-heavy test-cloud
+test-all: test test-heavy test-cloud test-frameworks
 
 test-heavy: $(VENV)/.all
 	@.ci/need chromium "$$CHROMIUM" chromium chromium-browser google-chrome
@@ -22,6 +25,9 @@ test-heavy: $(VENV)/.all
 test-cloud: $(VENV)/.all $(VENV)/.azurite
 	@.ci/need iproute2 ip
 	.ci/isolated $(PYTEST) -m cloud $(ARGS)
+
+test-frameworks: $(FRAMEWORKS)/.all
+	$(FRAMEWORKS)/bin/python -m pytest --numprocesses 2 tests/integrations $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -57,4 +63,10 @@ $(VENV)/.all: $(VENV)/.dev
 $(VENV)/.azurite: | $(VENV)/.base
 	@.ci/need npm npm
 	npm install --prefix $(VENV) --no-audit --no-fund --ignore-scripts --silent azurite@3.35.0
+	touch $@
+
+$(FRAMEWORKS)/.all: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/python $(PIP_INSTALL) torch==2.13.0
+	$(FRAMEWORKS)/bin/python $(PIP_INSTALL) --editable ".[test-frameworks]"
 	touch $@

@@ -22,6 +22,7 @@ __all__ = [
     "SummaryWriter",
     "check",
     "load",
+    "norms",
     "read_scalars",
     "start",
     "sync",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from stepscope.api.summary_writer import SummaryWriter
     from stepscope.api.syncing import sync
     from stepscope.errors import StepscopeError
+    from stepscope.frameworks.arrays import norms
     from stepscope.read.run import Run
     from stepscope.record.collection import Collection
     from stepscope.record.recorder import Recorder
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from stepscope.rules import Rule
 else:
     # Names load on first use, so a training job never pays for pandas or the web server.
+    _MODULES = ("callbacks", "media", "records", "rules")
     _HOMES = {
         "Collection": "record.collection",
         "Finding": "records",
@@ -51,13 +54,14 @@ else:
         "SummaryWriter": "api.summary_writer",
         "check": "api.checking",
         "load": "api.reading",
+        "norms": "frameworks.arrays",
         "read_scalars": "api.reading",
         "start": "api.recording",
         "sync": "api.syncing",
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("media", "records", "rules"):
+        if name in _MODULES:
             return import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -65,4 +69,4 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__", "media", "records", "rules"]
+        return [*__all__, "__version__", *_MODULES]

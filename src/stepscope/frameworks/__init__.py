@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from stepscope.record.adapter import Later, Watcher
+from stepscope.record.adapter import Later, Observer, Watcher
 from stepscope.record.offers import Offer, offer_array
 from stepscope.record.values import as_number
 from stepscope.record.writer import Writer
@@ -19,7 +19,15 @@ class InstalledFrameworks:
             from stepscope.frameworks.torch.watcher import TorchWatcher
 
             return TorchWatcher
-        raise TypeError(f"Cannot watch a {type(model).__name__}: expected a torch.nn.Module.")
+        raise TypeError(
+            f"Cannot watch a {type(model).__name__}: expected a torch.nn.Module. For Keras and "
+            "XGBoost use stepscope.callbacks, and for JAX or a GradientTape, log_update()."
+        )
+
+    def observer_for(self, parameters: object, writer: Writer) -> Observer:
+        from stepscope.frameworks.arrays import backend_for, observer
+
+        return observer.Observer(writer, backend_for(parameters))
 
     def read_number(self, value: object) -> float | Later[float]:
         kind: type = type(value)
@@ -39,6 +47,10 @@ def _number_reader(kind: type) -> Callable[[Any], float | Later[float]]:
         from stepscope.frameworks.torch.transfer import read_number
 
         return read_number
+    if kind.__module__.startswith("jaxlib."):
+        from stepscope.frameworks import jax
+
+        return jax.read_number
     return as_number
 
 

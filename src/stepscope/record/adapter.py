@@ -6,7 +6,7 @@ from typing import Protocol
 from stepscope.record.offers import Later, Offer
 from stepscope.record.writer import Writer
 
-__all__ = ["Frameworks", "Later", "Watcher"]
+__all__ = ["Frameworks", "Later", "Observer", "Watcher"]
 
 
 class Watcher(Protocol):
@@ -19,9 +19,19 @@ class Watcher(Protocol):
         """Submit what is left, and remove every hook."""
 
 
+class Observer(Protocol):
+    """Turns the arrays of a framework that has no hooks into records, for one writer."""
+
+    def update(self, parameters: object, gradients: object) -> None:
+        """Count a step, and record it. This never raises."""
+
+
 class Frameworks(Protocol):
     def watcher_for(self, model: object) -> Callable[[Writer], Watcher]:
         """The kind of watcher that a model needs. Raises ``TypeError`` if there is none."""
+
+    def observer_for(self, parameters: object, writer: Writer) -> Observer:
+        """Raises ``TypeError`` if they are no framework's parameters."""
 
     def read_number(self, value: object) -> float | Later[float]:
         """A number or a one-element tensor, as it is now. Raises ``TypeError`` for all else."""

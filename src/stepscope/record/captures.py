@@ -52,6 +52,9 @@ class Captures:
             for role in _MADE_IN_A_PASS
         )
 
+    def ever_takes(self, role: Role) -> bool:
+        return any(collection._takes(role) for collection in self._collections)
+
     def is_due(self, role: Role, step: int, mode: Mode = "train") -> bool:
         """Whether any tensor of a role may be wanted, and so worth looking for."""
         return self._selection.is_due(role, step, mode)

@@ -50,12 +50,12 @@ class Collection:
         self._roles = choices("collection", roles, ROLES) if roles else set(ROLES) - {"custom"}
         self._pattern = None if pattern is None else _compiled(pattern)
         self._modes, self._forms = choices("mode", mode, MODES), choices("form", save, FORMS)
-        self._calls = None if calls == "all" else _count("calls", calls, 1)
-        self._steps = frozenset(_count("each step", step, 0) for step in _listed(steps))
-        first = _count("start", start, 0)
-        stop = 2**62 if end is None else _count("end", end, first + 1)
+        self._calls = None if calls == "all" else at_least("calls", calls, 1)
+        self._steps = frozenset(at_least("each step", step, 0) for step in _listed(steps))
+        first = at_least("start", start, 0)
+        stop = 2**62 if end is None else at_least("end", end, first + 1)
         if every is not None or steps is None:
-            interval = DEFAULT_INTERVAL if every is None else _count("every", every, 1)
+            interval = DEFAULT_INTERVAL if every is None else at_least("every", every, 1)
             self._range = range(first, stop, interval)
         elif not self._steps:
             raise ValueError("A collection needs at least one step, or an interval in every=.")
@@ -139,7 +139,7 @@ def _listed(steps: object) -> Iterable[Any]:
     return () if steps is None else steps
 
 
-def _count(what: str, value: Any, least: int) -> int:
+def at_least(what: str, value: Any, least: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:

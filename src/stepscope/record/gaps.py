@@ -16,13 +16,15 @@ class Gaps:
         self._clock, self._who = clock, f"rank {rank} " if rank else ""
         self._gaps: dict[str, Gap] = {}
 
-    def report(self, what: str, reason: str) -> None:
+    def report(self, what: str, reason: str, *, quietly: bool = False) -> None:
+        """``quietly`` is for what never can be recorded, and so is no news."""
         if len(self._gaps) >= _MAX_GAPS:
             what, reason = "more than is listed here", "there were too many problems to list"
         if what not in self._gaps:
             words = (text(each)[:_MAX_TEXT].rstrip(".") for each in (what, reason))
             gap = self._gaps[what] = Gap(self._clock.step, self._clock.now(), *words)
-            notify(f"{self._who}could not record {gap.what}: {gap.reason}. Training goes on.")
+            if not quietly:
+                notify(f"{self._who}could not record {gap.what}: {gap.reason}. Training goes on.")
 
     def withdraw(self, what: str) -> None:
         self._gaps.pop(what, None)

@@ -12,7 +12,7 @@ from stepscope.formats.tfevents import to_float32
 from stepscope.media import Loggable
 from stepscope.notices import notify
 from stepscope.record import lifetime
-from stepscope.record.adapter import Frameworks, Later, Watcher
+from stepscope.record.adapter import Frameworks, Later, Observer, Watcher
 from stepscope.record.collection import MODES, choices
 from stepscope.record.values import as_step, as_tag, weight_of
 from stepscope.record.writer import RECORD_BYTES, Writer
@@ -37,6 +37,7 @@ class Recorder:
         self._writer, self._writer_for_child = writer, writer_for_child
         self._frameworks = frameworks
         self._watchers: dict[Callable[[Writer], Watcher], Watcher] = {}
+        self._observer: Observer | None = None
         self._pid = os.getpid()
         self._closed = self._has_complained = False
         self._cancel_exit = lifetime.at_exit(self._close) if writer else lambda: None
@@ -65,6 +66,19 @@ class Recorder:
                 self._log(writer, values, step)
             except Exception as error:
                 writer.gaps.report("a call to log()", describe(error))
+
+    def log_update(self, parameters: object, gradients: object = None) -> None:
+        """Count one optimizer step of JAX or of a ``GradientTape`` loop, and record its health.
+
+        Pass the parameters as the step left them (a pytree, a Keras model or a list of variables)
+        and their gradients, or ``stepscope.norms`` of those. Then ``log``. This never raises.
+        """
+        if writer := self._open_writer():
+            try:
+                self._observer = self._observer or self._frameworks.observer_for(parameters, writer)
+                self._observer.update(parameters, gradients)
+            except Exception as error:
+                writer.gaps.report("a call to log_update()", describe(error))
 
     def save_tensor(
         self, name: str, value: object, step: int | None = None, *, mode: Mode = "train"
@@ -124,6 +138,7 @@ class Recorder:
     def _adopt_in_child(self) -> None:
         """A forked child has no writing thread, and must not touch its parent's files."""
         parent, self._writer, self._watchers, self._pid = self._writer, None, {}, os.getpid()
+        self._observer = None
         if parent and self._writer_for_child:
             try:
                 self._writer = self._writer_for_child(parent.clock.step)
@@ -176,6 +191,7 @@ class Recorder:
         self._cancel_exit()
         while self._watchers:
             self._watchers.popitem()[1].close()
+        self._observer = None
         if self._writer and self._pid == os.getpid():
             clean_exit = isinstance(error, SystemExit) and not error.code
             self._writer.close(None if clean_exit or isinstance(error, GeneratorExit) else error)

@@ -57,6 +57,10 @@ class Summary(NamedTuple):
         )
 
 
+def change_ratio(change: float, size: float) -> float:
+    return change / size if size else math.inf if change else 0.0
+
+
 def summarize(array: NDArray[Any]) -> Summary:
     """Exact statistics of a floating-point array, in a few passes."""
     values = array.ravel(order="K")

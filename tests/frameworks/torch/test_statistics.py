@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import stepscope
-from stepscope.frameworks.torch import reductions, updates
+from stepscope.frameworks.torch import reductions
 from stepscope.frameworks.torch.probes import born_between
 from stepscope.record.summary import summarize
 from tests.helpers import mlp, problems, regression_loss, train
@@ -70,7 +70,7 @@ def test_a_large_models_update_ratio_comes_from_a_bounded_sample(tmp_path, monke
         return train(path, model, 1).stats().query("role == 'weight'")["update_ratio"].iloc[0]
 
     exact = ratio(tmp_path / "exact")
-    monkeypatch.setattr(updates, "COPY_BUDGET", 4 * 2048)
+    monkeypatch.setattr("stepscope.record.schedule.COPY_BUDGET", 4 * 2048)
     assert exact != ratio(tmp_path / "sampled") == pytest.approx(exact, rel=0.1)
 
 

@@ -17,9 +17,10 @@ from torch.nn.modules import module as global_hooks
 from torch.nn.modules.loss import _Loss
 
 from stepscope.frameworks.torch.collecting import Collector
-from stepscope.frameworks.torch.guard import Guard, is_eager
+from stepscope.frameworks.torch.eager import is_eager
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.tensors import named_tensors
+from stepscope.record.guard import Guard
 from stepscope.records import Mode
 
 

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
 from torch.utils.hooks import RemovableHandle
 
-from stepscope.frameworks.torch.guard import is_eager
+from stepscope.frameworks.torch.eager import is_eager
 from stepscope.frameworks.torch.kinds import Layer, is_altered
 from stepscope.frameworks.torch.passes import Listener, Pass
 

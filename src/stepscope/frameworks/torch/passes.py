@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from stepscope.frameworks.torch.graph import Boundary, suspects
-from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.probes import Probe, born_between, extremes_unless_ordinary
 from stepscope.frameworks.torch.reductions import statistics
 from stepscope.frameworks.torch.tensors import floats_in, is_plain, named_tensors
 from stepscope.record.adapter import Later
 from stepscope.record.gaps import Gaps
+from stepscope.record.guard import Guard
 from stepscope.record.summary import Summary
 
 Gradients: TypeAlias = tuple[Tensor | None, ...]

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.inventory import Group
 from stepscope.frameworks.torch.reductions import norms, statistics
 from stepscope.frameworks.torch.scaler import UNSCALED, Scaling
@@ -15,11 +14,10 @@ from stepscope.frameworks.torch.shards import is_summand, local
 from stepscope.frameworks.torch.tensors import values_of
 from stepscope.frameworks.torch.transfer import read_number
 from stepscope.record.adapter import Later
-from stepscope.record.summary import Summary
+from stepscope.record.guard import Guard
+from stepscope.record.schedule import sample_strides
+from stepscope.record.summary import Summary, change_ratio
 from stepscope.records import Flag, Outcome, Record, Role, TensorStats, Update
-
-COPY_BUDGET = 1 << 24
-"""How many weights may be copied to measure an update. A larger model is sampled evenly."""
 
 
 class Measurement:
@@ -86,13 +84,15 @@ class Measurement:
             sizes = norms(self._before)
             pairs = zip(self._before, self._samples(), strict=True)
             changes = norms([before.sub_(after) for before, after in pairs])
-            self._changes = lambda: list(map(_ratio, changes(), sizes()))
+            self._changes = lambda: list(map(change_ratio, changes(), sizes()))
 
     def _samples(self) -> list[Tensor]:
         weights = [values_of(tensor) for tensor in self.group.weights()]
-        if sum(weight.numel() for weight in weights) <= COPY_BUDGET:
-            return weights
-        return [_sample(weight, COPY_BUDGET // len(weights)) for weight in weights]
+        strides = sample_strides([weight.numel() for weight in weights])
+        return [
+            weight if stride == 1 else torch.flatten(weight)[::stride]
+            for weight, stride in zip(weights, strides, strict=True)
+        ]
 
     def records(
         self, step: int, wall_time: float, outcome: Outcome, backward_passes: int
@@ -148,16 +148,3 @@ class Measurement:
         if shard is None or shard.is_first_replica:
             whole = shard.whole_count if shard else None
             yield summary.record(step, wall_time, role, *self._names[index], ratio, whole)
-
-
-def _sample(weight: Tensor, limit: int) -> Tensor:
-    if weight.numel() <= limit:
-        return weight
-    stride = -(-weight.numel() // max(limit, 1))
-    while math.gcd(stride, weight.numel()) != 1:  # or it would keep to the same few columns
-        stride += 1
-    return torch.flatten(weight)[::stride]
-
-
-def _ratio(change: float, size: float) -> float:
-    return change / size if size else math.inf if change else 0.0

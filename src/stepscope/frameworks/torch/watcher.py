@@ -12,7 +12,6 @@ from torch.utils.hooks import RemovableHandle
 from stepscope.frameworks.ranks import this_rank
 from stepscope.frameworks.torch.activations import ActivationHooks
 from stepscope.frameworks.torch.collecting import Collector
-from stepscope.frameworks.torch.guard import Guard
 from stepscope.frameworks.torch.inventory import Inventory
 from stepscope.frameworks.torch.layers import LayerHooks
 from stepscope.frameworks.torch.parameters import ParameterHooks
@@ -23,6 +22,7 @@ from stepscope.frameworks.torch.updates import Measurement
 from stepscope.frameworks.torch.work import Work
 from stepscope.frameworks.torch.wrappers import bare_optimizer
 from stepscope.record import schedule
+from stepscope.record.guard import Guard
 from stepscope.record.writer import Writer
 from stepscope.records import Mode, Outcome
 

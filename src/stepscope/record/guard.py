@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
 from stepscope.errors import describe
 from stepscope.record.gaps import Gaps
 
@@ -29,13 +27,3 @@ class Guard:
     def fail(self, error: Exception) -> None:
         self.on = False
         self._gaps.report(self._what, describe(error))
-
-
-def is_eager() -> bool:
-    """False while torch is tracing or transforming code, where a hook must add nothing."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )

@@ -1,0 +1,98 @@
+"""Keras's variables, and the gradients that a tape gives for them."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import keras
+from numpy.typing import NDArray
+
+from stepscope.frameworks.arrays import reductions
+from stepscope.frameworks.arrays.backend import Norm, Operations, Weights
+from stepscope.record.offers import Later
+from stepscope.records import Parameter
+
+OPERATIONS = Operations(keras.ops, keras.ops.cast, keras.ops.cond, keras.ops.segment_sum)
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
+
+class KerasBackend:
+    def __init__(self) -> None:
+        self._norms = partial(reductions.norms, OPERATIONS)
+        if ON_TENSORFLOW:
+            import tensorflow as tf
+
+            self._norms = tf.function(self._norms, autograph=False)
+
+    def pair(self, parameters: Any, gradients: Any) -> tuple[Weights, list[Any]]:
+        if ON_TENSORFLOW and _is_tracing():
+            raise TypeError(
+                "log_update was called inside tf.function. Call it on what that returns"
+            )
+        is_model = hasattr(parameters, "trainable_variables")
+        learning = list(parameters.trainable_variables if is_model else parameters)
+        given = [None] * len(learning) if gradients is None else list(gradients)
+        if len(given) != len(learning):
+            raise ValueError(f"there are {len(learning)} variables and {len(given)} gradients")
+        by_id = dict(zip(map(id, learning), given, strict=True))
+        variables = measurable(getattr(parameters, "weights", learning))
+        return weights_of(variables), [dense(by_id.get(id(each))) for each in variables]
+
+    def to_norms(self, gradients: Any) -> Any:
+        present = [dense(each) for each in gradients if each is not None]
+        norms = iter(keras.ops.unstack(reductions.norms(OPERATIONS, present)) if present else ())
+        return [None if each is None else Norm(next(norms)) for each in gradients]
+
+    def norms(self, arrays: Sequence[Any]) -> Any:
+        return self._norms(list(arrays))
+
+    def statistics(self, array: Any) -> tuple[Any, Any]:
+        return reductions.statistics(OPERATIONS, array)
+
+    def sample(self, array: Any, stride: int) -> Any:
+        return keras.ops.copy(keras.ops.cast(keras.ops.ravel(array)[::stride], "float32"))
+
+    def fetch(self, array: Any) -> Later[NDArray[Any]]:
+        values: NDArray[Any] = keras.ops.convert_to_numpy(array)
+        return lambda: values
+
+
+def measurable(variables: Sequence[Any]) -> list[Any]:
+    return [each for each in variables if "float" in str(each.dtype) and math.prod(each.shape)]
+
+
+def weights_of(variables: Sequence[Any]) -> Weights:
+    names = names_of(tuple(getattr(each, "path", each.name) for each in variables))
+    values = [each.value if isinstance(each, keras.Variable) else each for each in variables]
+    if keras.backend.backend() == "torch":
+        values = [each.detach() for each in values]
+    return Weights(names, values, [each.trainable for each in variables])
+
+
+@lru_cache(maxsize=16)
+def names_of(paths: tuple[str, ...]) -> tuple[Parameter, ...]:
+    """Paths in the dotted form that layers have elsewhere. Keras lets two be the same."""
+    seen: Counter[str] = Counter()
+    names = []
+    for path in paths:
+        tag = path.removesuffix(":0").replace("/", ".")
+        seen[tag] += 1
+        names.append(Parameter(tag + f"_{seen[tag]}" * (seen[tag] > 1), tag.rpartition(".")[0]))
+    return tuple(names)
+
+
+def dense(gradient: Any) -> Any:
+    """An embedding's gradient may name one row many times."""
+    if type(gradient).__name__ != "IndexedSlices":
+        return gradient
+    import tensorflow as tf
+
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
+
+
+def _is_tracing() -> bool:
+    import tensorflow as tf
+
+    return bool(tf.inside_function())

@@ -1,0 +1,99 @@
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import stepscope
+from stepscope.callbacks import Lightning
+from tests.helpers import points, problems, run_script
+from tests.integrations.jobs import lightning_module, lightning_trainer, loader
+from tests.integrations.problem import RATE, Problem
+
+
+class Logging(lightning_module()):
+    def __init__(self, width=6):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def training_step(self, batch):
+        self.log("train_loss", loss := self(*batch)["loss"], on_epoch=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self(*batch)["loss"])
+
+
+def steps_of(path):
+    frame = stepscope.load(path).scalars()
+    return {tag: list(rows["step"]) for tag, rows in frame.groupby("tag", observed=True)}
+
+
+def test_what_the_module_logs_is_recorded_once_at_its_step(tmp_path):
+    trainer = lightning_trainer([Lightning(tmp_path)], max_epochs=2)
+    trainer.fit(Logging(), loader(Problem(4)), loader(Problem(2)))
+    expected = {"train_loss_step": [*range(8)], "train_loss_epoch": [3, 7], "val_loss": [3, 7]}
+    assert steps_of(tmp_path) == expected
+    assert points(tmp_path, "val_loss")[-1][1] == trainer.callback_metrics["val_loss"]
+    assert stepscope.load(tmp_path).config == {"width": 6}
+
+
+def test_a_crash_is_recorded_and_a_checkpoint_resumes_at_its_step(tmp_path):
+    class Crashing(Logging):
+        def training_step(self, batch):
+            if self.global_step == 4:
+                self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+            return super().training_step(batch) if self.global_step < 6 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        lightning_trainer([Lightning(tmp_path / "run")]).fit(Crashing(), loader(Problem()))
+    assert stepscope.load(tmp_path / "run").error.startswith("ZeroDivisionError")
+    trainer = lightning_trainer([Lightning(tmp_path / "run")], max_steps=8, max_epochs=None)
+    trainer.fit(Logging(), loader(Problem()), ckpt_path=tmp_path / "last.ckpt")
+    assert steps_of(tmp_path / "run")["train_loss_step"] == list(range(8))
+    assert stepscope.load(tmp_path / "run").status == "finished"
+
+
+def test_two_optimizers_stepped_by_hand_make_one_step(tmp_path):
+    class Manual(lightning_module()):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.zero_grad()
+            self.manual_backward(loss := self(*batch)["loss"])
+            for optimizer in self.optimizers():
+                optimizer.step()
+            self.log("loss", loss)
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(layer.parameters(), RATE) for layer in (self.hidden, self.head)]
+
+    with stepscope.start(tmp_path) as recorder:
+        lightning_trainer([Lightning(recorder)]).fit(Manual(), loader(Problem(25)))
+        recorder.log({"after": 1})
+    expected = list(enumerate(step.loss for step in Problem(25).solution()))
+    assert_allclose(points(tmp_path), expected, rtol=1e-4)
+    assert (points(tmp_path, "after"), problems(tmp_path)) == ([(24, 1)], [])
+
+
+def test_two_ranks_under_the_older_package_name(tmp_path):
+    code = """
+        import sys, pytorch_lightning as pl, stepscope, torch
+        from tests.integrations import jobs, problem
+
+        class Module(pl.LightningModule, jobs.Network):
+            def training_step(self, batch):
+                return jobs.Network.forward(self, *batch)["loss"]
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.01)
+
+        trainer = pl.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp_fork", max_epochs=1, logger=False,
+            enable_checkpointing=False, callbacks=[stepscope.callbacks.Lightning(sys.argv[1])],
+        )
+        trainer.fit(Module(), jobs.loader(problem.Problem()))
+    """
+    result = run_script(code, tmp_path)
+    assert result.returncode == 0, result.stderr
+    run = stepscope.load(tmp_path)
+    assert (run.status, steps_of(tmp_path)) == ("finished", {"loss": [0, 1, 2, 3]})
+    assert len(list(tmp_path.glob("stepscope/*"))) == 2

@@ -1,0 +1,87 @@
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from numpy.testing import assert_allclose, assert_array_equal
+
+import stepscope
+from stepscope.callbacks import XGBoost
+from tests.helpers import not_measured, points, problems
+
+FEATURES = pd.DataFrame(np.random.default_rng(0).normal(size=(600, 3)), columns=["age", "b", "c"])
+LABELS = (FEATURES["age"] + FEATURES["b"] ** 2 > 1).astype(int)
+SETTINGS = {"objective": "binary:logistic", "max_depth": 3, "subsample": 0.7, "nthread": 1}
+
+
+def train(callbacks, rounds=12, earlier=None, **settings):
+    data, history = xgboost.DMatrix(FEATURES, LABELS), {}
+    options = {"evals": [(data, "train")], "evals_result": history, "verbose_eval": False}
+    options |= {"callbacks": callbacks(data), "xgb_model": earlier}
+    return xgboost.train(SETTINGS | settings, data, rounds, **options), history
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"booster": "dart", "rate_drop": 0.3},
+        {"booster": "gblinear"},
+        {"objective": "multi:softprob", "num_class": 2},
+    ],
+)
+def test_metrics_are_recorded_and_training_is_unchanged(tmp_path, settings):
+    booster, history = train(lambda data: [XGBoost(tmp_path, data=data, every=2)], **settings)
+    assert booster.save_raw() == train(lambda data: [], **settings)[0].save_raw()
+    ((metric, values),) = history["train"].items()
+    assert_allclose(points(tmp_path, f"train/{metric}"), list(enumerate(values)), rtol=1e-6)
+    assert (stepscope.load(tmp_path).status, problems(tmp_path)) == ("finished", [])
+    assert "Could not" not in not_measured(tmp_path)
+
+
+def test_what_the_booster_has_learnt_is_saved(tmp_path):
+    booster, _ = train(lambda data: [XGBoost(tmp_path, data=(FEATURES[:50], LABELS[:50]))])
+    run, data = stepscope.load(tmp_path), xgboost.DMatrix(FEATURES[:50])
+    assert run.config["max_depth"] == "3"
+    names, gains = json.loads(run.media("feature_names")[0].load()), booster.get_score("", "gain")
+    assert_allclose(run.tensor("feature_importance/gain", 11), [gains.get(n, 0) for n in names])
+    assert_array_equal(run.tensor("predictions", 10), booster[:11].predict(data))
+    assert_array_equal(run.tensor("labels", 0), LABELS[:50])
+    margins = booster.predict(data, output_margin=True)
+    assert_allclose(run.tensor("shap/values", 11).sum(axis=1), margins, atol=1e-5)
+    assert run.tensor("shap/mean_abs", 11)[:3].argmin() == 2
+    nodes = booster.trees_to_dataframe()
+    for ours, theirs in ("tree", "Tree"), ("node", "Node"), ("cover", "Cover"):
+        saved = np.concatenate([run.tensor(f"trees/{ours}", step) for step in (0, 10, 11)])
+        assert_allclose(saved, nodes[theirs], rtol=1e-5)
+
+
+def test_training_on_from_a_model_goes_on_from_its_round(tmp_path):
+    booster, _ = train(lambda data: [XGBoost(tmp_path)], 8)
+    train(lambda data: [XGBoost(tmp_path)], 2, booster[:5])
+    assert [step for step, _ in points(tmp_path, "train/logloss")] == list(range(7))
+    assert set(stepscope.load(tmp_path).tensor("trees/tree", 6)) == {5, 6}
+
+
+def test_an_estimator_that_stops_early_is_recorded_and_can_be_pickled(tmp_path):
+    callbacks = [XGBoost(tmp_path, data=FEATURES)]
+    model = xgboost.XGBClassifier(early_stopping_rounds=2, callbacks=callbacks)
+    model.fit(FEATURES[:80], LABELS[:80], eval_set=[(FEATURES[80:], LABELS[80:])], verbose=False)
+    logged = [value for _, value in points(tmp_path, "validation_0/logloss")]
+    assert_allclose(logged, model.evals_result()["validation_0"]["logloss"], rtol=1e-6)
+    assert_array_equal(pickle.loads(pickle.dumps(model)).predict(FEATURES), model.predict(FEATURES))
+
+
+def test_cross_validation_records_the_mean(tmp_path):
+    table = xgboost.cv(SETTINGS, xgboost.DMatrix(FEATURES, LABELS), callbacks=[XGBoost(tmp_path)])
+    assert_allclose(points(tmp_path, "test/logloss"), [*table["test-logloss-mean"].items()], 1e-6)
+
+
+def test_data_that_does_not_fit_costs_only_what_needs_it(tmp_path):
+    train(lambda data: [XGBoost(tmp_path, data=FEATURES[["b"]])])
+    assert "Could not record shap" in not_measured(tmp_path)
+    assert len(stepscope.load(tmp_path).tensor("feature_importance/weight", 11)) == 3
+    with pytest.raises(ValueError, match="To save shap, pass data="):
+        XGBoost(tmp_path, save="shap")
