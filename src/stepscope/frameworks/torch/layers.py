@@ -41,7 +41,7 @@ class LayerHooks:
         """``layers`` is keyed by each module's ``id``, and may change in place."""
         self._layers = layers
         self._listener = listener
-        self._guard = listener.layers_guard
+        self._guard = listener.guards.layers
         self._current = _Current()
         self._pid = os.getpid()
         # A compiled module warns that global hooks see its wrapper too. These expect to.

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from stepscope.frameworks.torch.graph import Boundary, suspects
+from stepscope.frameworks.torch.guards import Guards
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.probes import Probe, born_between, extremes_unless_ordinary
 from stepscope.frameworks.torch.reductions import statistics
 from stepscope.frameworks.torch.tensors import floats_in, is_plain, named_tensors
 from stepscope.record.adapter import Later
 from stepscope.record.gaps import Gaps
-from stepscope.record.guard import Guard
 from stepscope.record.summary import Summary
 
 Gradients: TypeAlias = tuple[Tensor | None, ...]
@@ -33,8 +33,7 @@ class Output(NamedTuple):
 
 class Listener(Protocol):
     gaps: Gaps
-    layers_guard: Guard
-    statistics_guard: Guard
+    guards: Guards
 
     def backward_reached(self, call: "Pass") -> None: ...
 
@@ -89,7 +88,7 @@ class Pass:
             elif self.detailed and probes and outputs:
                 self._excuse_inputs(args, kwargs)
         if self.detailed:
-            self._listener.statistics_guard.run(self._summarize, layer, result)
+            self._listener.guards.statistics.run(self._summarize, layer, result)
         if not stack:
             self._hook_backward(outputs)
 
@@ -170,10 +169,10 @@ class Pass:
     # The autograd engine calls these two. Returning anything would replace the gradients.
 
     def _on_arrival(self, layer: str | None, received: Gradients) -> None:
-        self._listener.layers_guard.run(self._check_gradients, layer, (), received)
+        self._listener.guards.layers.run(self._check_gradients, layer, (), received)
 
     def _on_node(self, layer: str, sent: Gradients, received: Gradients) -> None:
-        self._listener.layers_guard.run(self._check_gradients, layer, received, sent)
+        self._listener.guards.layers.run(self._check_gradients, layer, received, sent)
 
     def _check_gradients(self, layer: str | None, received: Gradients, sent: Gradients) -> None:
         if torch._C._are_functorch_transforms_active():

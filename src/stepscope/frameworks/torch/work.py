@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stepscope.frameworks.torch.passes import Output
-from stepscope.frameworks.torch.probes import Probes
+from stepscope.frameworks.torch.probes import Probe, Probes
 from stepscope.frameworks.torch.updates import Measurement
 from stepscope.records import Outcome, Record
 
@@ -29,6 +29,11 @@ class Work:
         self.backward_id: int | None = None
         self.reached_layers = False
         self.versions: list[int] = []
+
+    def add_probes(self, probes: list[Probe]) -> None:
+        if probes:
+            self.probes = self.probes or Probes()
+            self.probes.extend(probes)
 
     def records(
         self, step: int, wall_time: float, outcome: Outcome, measurement: Measurement | None

@@ -1,0 +1,17 @@
+"""The parts of capture that can fail without taking the others with them."""
+
+from stepscope.record.gaps import Gaps
+from stepscope.record.guard import Guard
+
+
+class Guards:
+    def __init__(self, gaps: Gaps) -> None:
+        self.layers = Guard("layers' outputs and gradients", gaps)
+        self.statistics = Guard("the scheduled statistics", gaps)
+        self.norms = Guard("weight and gradient norms", gaps)
+        self.steps = Guard("the model's steps", gaps)
+        self.collections = Guard("collections", gaps)
+
+    def switch_off(self) -> None:
+        for guard in vars(self).values():
+            guard.on = False
