@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Iterator
 
+from stepscope.api.configuring import Rules, resolve_rules
 from stepscope.read import stream
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
 from stepscope.records import Finding
 from stepscope.rules.base import NOT_MEASURED, Rule, not_measured
-from stepscope.rules.diagnosis import Diagnosis, Rules, in_order, of_run, resolve_rules
+from stepscope.rules.diagnosis import Diagnosis, in_order, of_run
 from stepscope.rules.ranks import across_ranks, on_rank
 from stepscope.storage.parallel import in_parallel
 from stepscope.storage.uris import Uri, open_for_reading

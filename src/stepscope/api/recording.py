@@ -11,6 +11,7 @@ from typing import Any, Literal
 import psutil
 
 from stepscope.api.attempts import next_attempt
+from stepscope.api.configuring import Rules, resolve_rules
 from stepscope.api.outboxes import deliver_leftovers, is_disabled, with_outbox
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.plain import plain
@@ -22,7 +23,6 @@ from stepscope.record.collection import Collections, choices, resolve_collection
 from stepscope.record.recorder import Recorder
 from stepscope.record.values import as_step
 from stepscope.record.writer import Writer
-from stepscope.rules.diagnosis import Rules, resolve_rules
 from stepscope.storage.local import LocalStore
 from stepscope.storage.uris import Uri, open_for_reading, open_store
 
