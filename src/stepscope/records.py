@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 
 __all__ = [
     "AudioData",
+    "Batch",
     "Finding",
     "Flag",
     "Gap",
     "HistogramData",
     "ImageData",
+    "Input",
     "NonFinite",
     "Parameter",
     "PrCurveData",
     "Record",
     "Scalar",
     "TensorStats",
+    "Units",
     "Update",
 ]
 
@@ -32,6 +35,7 @@ Role: TypeAlias = Literal[
 Mode: TypeAlias = Literal["train", "eval", "predict"]
 Phase: TypeAlias = Literal["input", "forward", "backward"]
 MediaKind: TypeAlias = Literal["histogram", "image", "audio", "text", "pr_curve"]
+Activation: TypeAlias = Literal["relu", "tanh", "sigmoid"]
 Outcome: TypeAlias = Literal["applied", "skipped", "unfinished", "unknown"]
 
 SEVERITIES: Final[tuple[Severity, ...]] = ("info", "warning", "critical")
@@ -88,6 +92,8 @@ class Flag:
     """Its layer was seen in a forward pass."""
     SHARD: Final = 32
     """Its norms are this rank's share: the squares of all ranks' add up to those of the whole."""
+    UNCLEARED: Final = 64
+    """Its optimizer's gradients were not cleared after the step before."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -153,6 +159,53 @@ class NonFinite:
     kind: Literal["nan", "inf", "-inf"]
     mask_like: bool = False
     """It was minus infinity in a constant side input, or a later layer made it finite again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A tensor that the model was given at a scheduled step, and a CRC-32 of a sample of it."""
+
+    step: int
+    wall_time: float
+    tag: str
+    shape: tuple[int, ...]
+    fingerprint: int
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """The data that reached a model's first weights at a scheduled step, from a sample of it."""
+
+    step: int
+    wall_time: float
+    layer: str
+    mean: float
+    std: float
+    min: float
+    max: float
+
+
+@dataclass(frozen=True, slots=True)
+class Units:
+    """The ``count`` features or channels that a layer put out at a scheduled step.
+
+    Each had ``samples`` values, whose root mean square is ``size``. The ``activation`` that they
+    went into ``is_hidden`` if another layer follows it. Before a ReLU, those of the first
+    ``examined`` units that were never positive are ``silent``. Before a tanh or a sigmoid,
+    ``flat_share`` of the values lay where its slope is under a fiftieth of its largest.
+    """
+
+    step: int
+    wall_time: float
+    layer: str
+    count: int
+    samples: int
+    activation: Activation | None
+    is_hidden: bool
+    size: float
+    examined: int
+    silent: tuple[int, ...]
+    flat_share: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,7 +306,7 @@ class Capture:
         return tensor_name(self.role, self.tag)
 
 
-Record: TypeAlias = Scalar | Update | TensorStats | NonFinite
+Record: TypeAlias = Scalar | Update | TensorStats | NonFinite | Batch | Input | Units
 """What a rule observes. Later releases add members, so ignore the ones you do not know."""
 
 

@@ -12,9 +12,19 @@ from stepscope.formats import arrow, updates
 from stepscope.formats.framing import frame
 from stepscope.formats.plain import plain
 from stepscope.formats.updates import UpdateBlock
-from stepscope.records import Capture, Finding, NonFinite, Parameter, TensorStats, Update
+from stepscope.records import (
+    Batch,
+    Capture,
+    Finding,
+    Input,
+    NonFinite,
+    Parameter,
+    TensorStats,
+    Units,
+    Update,
+)
 
-Row: TypeAlias = UpdateBlock | TensorStats | NonFinite | Capture | Finding
+Row: TypeAlias = UpdateBlock | TensorStats | NonFinite | Batch | Input | Units | Capture | Finding
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 
@@ -32,6 +42,24 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["count", "nan_count", "inf_count", "shard_of"], _INT)
         | dict.fromkeys(["mean", "std", "min", "max", "zero_share", "update_ratio"], _FLOAT)
         | {"histogram": pa.list_(_INT)},
+    ),
+    Batch: (
+        "batches",
+        {"step": _INT, "wall_time": _FLOAT, "tag": _TEXT}
+        | {"shape": pa.list_(_INT), "fingerprint": _INT},
+    ),
+    Input: (
+        "inputs",
+        {"step": _INT, "wall_time": _FLOAT, "layer": _TEXT}
+        | dict.fromkeys(["mean", "std", "min", "max"], _FLOAT),
+    ),
+    Units: (
+        "units",
+        {"step": _INT, "wall_time": _FLOAT}
+        | dict.fromkeys(["layer", "activation"], _TEXT)
+        | dict.fromkeys(["count", "samples", "examined"], _INT)
+        | dict.fromkeys(["size", "flat_share"], _FLOAT)
+        | {"is_hidden": pa.bool_(), "silent": pa.list_(_INT)},
     ),
     Capture: (
         "captures",
@@ -101,7 +129,8 @@ def _decode_row(kind: type, row: dict[str, Any]) -> Row:
     if kind is Capture:
         reductions = json.loads(row.pop("reductions"))
         return Capture(reductions={name: float(each) for name, each in reductions.items()}, **row)
-    return TensorStats(**row) if kind is TensorStats else NonFinite(**row)
+    record: Row = kind(**row)
+    return record
 
 
 def _finding(fields: Mapping[str, Any]) -> Finding:

@@ -16,7 +16,7 @@ from stepscope.formats.updates import UpdateBlock
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.tail import Tail
-from stepscope.records import Capture, Finding, NonFinite, Parameter, TensorStats
+from stepscope.records import Capture, Finding, Parameter, Record
 from stepscope.storage.store import Entry, Store
 
 Part = TypeVar("Part", Series, UpdateBlock)
@@ -44,7 +44,7 @@ class Source:
         self.first_time, self.last_time = math.inf, -math.inf
 
         self.updates: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
-        self.rows: list[TensorStats | NonFinite | Finding] = []
+        self.rows: list[Record | Finding] = []
         self.captures: dict[str, list[Capture]] = defaultdict(list)
         self.tensor_files: dict[str, str] = {}
         """The path of each one that was listed, by its name."""

@@ -10,7 +10,7 @@ from stepscope.formats.layout import rank_prefix
 from stepscope.read.contents import RunContents
 from stepscope.read.series import Series
 from stepscope.read.shards import Pooled
-from stepscope.records import NonFinite, Record, Scalar
+from stepscope.records import Batch, Input, NonFinite, Record, Scalar, Units
 
 _BATCH = 1 << 16
 
@@ -18,12 +18,16 @@ _BATCH = 1 << 16
 def records(run: RunContents, rank: int, measured: list[Pooled]) -> Iterator[Record]:
     # A writer's clock always advances. Within one moment, merge keeps the order given here.
     streams: list[Iterator[Record]] = [
-        chain.from_iterable(each.own.rows(NonFinite) for each in measured),
+        *(_rows(measured, kind) for kind in (NonFinite, Batch, Input, Units)),
         *(chain.from_iterable(blocks) for each in measured for blocks in each.updates()),
         chain.from_iterable(each.stats() for each in measured),
         _scalars(run, rank),
     ]
     return heapq.merge(*streams, key=lambda record: record.wall_time)
+
+
+def _rows(measured: list[Pooled], kind: type[Record]) -> Iterator[Record]:
+    return chain.from_iterable(each.own.rows(kind) for each in measured)
 
 
 def _scalars(run: RunContents, rank: int) -> Iterator[Scalar]:

@@ -12,9 +12,9 @@ from stepscope.formats.updates import UpdateBlock
 from stepscope.read import history as histories
 from stepscope.read.history import History
 from stepscope.read.source import Source
-from stepscope.records import Capture, Finding, NonFinite, TensorStats
+from stepscope.records import Capture, Finding, Record
 
-Row = TypeVar("Row", TensorStats, NonFinite, Finding)
+Row = TypeVar("Row", bound=Record | Finding)
 
 
 class Tables:

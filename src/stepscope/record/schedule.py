@@ -18,10 +18,10 @@ def sample_strides(sizes: Sequence[int]) -> list[int]:
     """For tensors of these sizes, how far apart the values that are copied lie."""
     if sum(sizes) <= COPY_BUDGET:
         return [1] * len(sizes)
-    return [_stride(size, max(COPY_BUDGET // len(sizes), 1)) for size in sizes]
+    return [sample_stride(size, max(COPY_BUDGET // len(sizes), 1)) for size in sizes]
 
 
-def _stride(size: int, limit: int) -> int:
+def sample_stride(size: int, limit: int) -> int:
     stride = max(-(-size // limit), 1)
     while math.gcd(stride, size) != 1:  # or it would keep to the same few columns
         stride += 1

@@ -1,13 +1,15 @@
-"""Finding the nodes of the autograd graph that could make a NaN, and whose code made them.
+"""Reading the autograd graph: which nodes could make a NaN, and which are activations.
 
 A tensor hook sees the sum of all its consumers' gradients, and cannot tell which of them sent a
 NaN. Module backward hooks break in-place operations. A hook on a node sees what that one node
 received and what it sent, which settles the matter.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeAlias
+
+from stepscope.records import Activation
 
 # These pass a gradient on, or scale it by a bounded slope.
 _SAFE = {
@@ -22,6 +24,9 @@ _LINEAR = {
     "NativeBatchNorm", "NativeGroupNorm", "NativeLayerNorm", "Softmax", "Sum", "ToCopy",
 }  # fmt: skip
 _LINEAR_WITH_A_CONSTANT = {"Mul", "Div"}
+_ACTIVATIONS: dict[str, Activation] = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
+# An activation that comes after one of these still acts on the same units.
+_PASSING = {"MaxPool2DWithIndices", "Permute", "Squeeze", "Transpose", "UnsafeView", "View"}
 
 
 Boundary: TypeAlias = tuple[Any, str | None, bool]
@@ -47,6 +52,30 @@ def suspects(
             constant = operation in _LINEAR_WITH_A_CONSTANT and None in targets[1:]
             if operation not in _SAFE and (overflow or not (constant or operation in _LINEAR)):
                 yield node, layer
+
+
+def activations_of(
+    outputs: Iterable[Any], producers: Mapping[Any, str]
+) -> Iterator[tuple[str, tuple[Activation, bool]]]:
+    """Each layer whose node feeds an activation, with which, and whether another layer follows.
+
+    The graph shows an activation whether a module or a function applied it.
+    """
+    first = min((node._sequence_nr() for node in producers), default=None)
+    pending, seen = [(node, False) for node in outputs if node], set()
+    while pending and first is not None:
+        node, is_hidden = entry = pending.pop()
+        if entry in seen or node._sequence_nr() < first:  # it belongs to an earlier call
+            continue
+        seen.add(entry)
+        sources = [source for source, _ in node.next_functions if source]
+        if sources and (activation := _ACTIVATIONS.get(_operation(type(node).__name__))):
+            source = sources[0]
+            while source not in producers and _operation(type(source).__name__) in _PASSING:
+                source = source.next_functions[0][0]
+            if source in producers and (is_hidden or (node, True) not in seen):
+                yield producers[source], (activation, is_hidden)
+        pending += [(source, is_hidden or node in producers) for source in sources]
 
 
 def _mark(node: Any, key: object) -> bool:

@@ -16,6 +16,7 @@ from stepscope.frameworks.torch.guards import Guards
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.probes import Probe, born_between, extremes_unless_ordinary
 from stepscope.frameworks.torch.reductions import statistics
+from stepscope.frameworks.torch.signals import Signals
 from stepscope.frameworks.torch.tensors import floats_in, is_plain, named_tensors
 from stepscope.record.adapter import Later
 from stepscope.record.gaps import Gaps
@@ -54,6 +55,7 @@ class Pass:
         self.probes: list[Probe] = []
         self.called: set[str] = set()
         self.outputs: dict[str, Output] = {}
+        self.signals = Signals() if detailed else None
         self.backward_began = False
         self._listener = listener
         self._boundaries: list[Boundary] = []
@@ -89,6 +91,7 @@ class Pass:
                 self._excuse_inputs(args, kwargs)
         if self.detailed:
             self._listener.guards.statistics.run(self._summarize, layer, result)
+            self._listener.guards.statistics.run(self._take_signals, layer, args, kwargs, outputs)
         if not stack:
             self._hook_backward(outputs)
 
@@ -156,6 +159,12 @@ class Pass:
                 if id(tensor) not in self._summaries:
                     self._summaries[id(tensor)] = statistics(tensor)
                 self.outputs[tag] = Output(layer.name, self._summaries[id(tensor)])
+
+    def _take_signals(self, layer: Layer, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+        if self.signals:
+            self.signals.see_layer(layer, args, outputs)
+            if not self.stack:
+                self.signals.see_end(layer, args, kwargs, outputs)
 
     def _hook_backward(self, outputs: list[Tensor]) -> None:
         boundaries, self._boundaries, self._checked, self._summaries = self._boundaries, [], {}, {}

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from stepscope.frameworks.torch.collecting import Collector
 from stepscope.frameworks.torch.guards import Guards
 from stepscope.frameworks.torch.inventory import Inventory
+from stepscope.frameworks.torch.leftovers import Leftovers
 from stepscope.frameworks.torch.passes import Pass
 from stepscope.frameworks.torch.scaler import SkipDetector, scaling_of
 from stepscope.frameworks.torch.updates import Measurement
@@ -36,6 +37,7 @@ class Steps:
         self._inventory, self._guards, self._on_end = inventory, guards, on_end
         self._collector = Collector(writer.captures, inventory)
         self._counting_optimizer: Optimizer | None = None
+        self._leftovers = Leftovers()
         self._resting: list[Optimizer] = []  # those that counted until another was watched
         self._counting_since = 0
         self._called: dict[Optimizer | None, set[str]] = {None: set()}
@@ -57,6 +59,8 @@ class Steps:
         if self.work and call.called:
             self.work.add_probes(call.probes)
             self.work.outputs = call.outputs | self.work.outputs
+            if call.signals:
+                self.work.signals |= call.signals.found | self.work.signals
             for called in self._called.values():
                 called |= call.called
             call.probes, call.outputs, call.called = [], {}, set()
@@ -71,6 +75,7 @@ class Steps:
         work.versions = self._inventory.versions(self._counting_optimizer)
         if self.skips:
             self.skips.backward_began()
+        self._guards.norms.run(self._leftovers.backward_began)
         if self._counting_optimizer is None:
             # Queued from the queue, it runs after DDP and FSDP have finished with the gradients.
             queue = torch.autograd.Variable._execution_engine.queue_callback
@@ -179,10 +184,17 @@ class Steps:
         if measurement:
             flags = measurement.group.flags(optimizer, called)
             self._guards.norms.run(measurement.take_weights, flags)
+            if optimizer:
+                held = measurement.held_with_gradients()
+                measurement.uncleared = self._leftovers.stepped(optimizer, held)
             self._guards.collections.run(
                 self._collector.weights, measurement.group, optimizer, step, "train"
             )
-        size = 8 * len(work.outputs) + (measurement.size if measurement else 0)
+        size = (
+            8 * len(work.outputs)
+            + 100 * len(work.signals)
+            + (measurement.size if measurement else 0)
+        )
         if work.probes:
             self._guards.layers.run(work.probes.seal)
             size += work.probes.count
@@ -197,7 +209,7 @@ class Steps:
 
     def close(self) -> None:
         self._guards.steps.run(self._finish)
-        self.work, self._measuring, self._called = None, {}, {}
+        self.work, self._measuring, self._called, self._leftovers = None, {}, {}, Leftovers()
         self._counting_optimizer, self.skips, self._resting = None, None, []
 
     def _finish(self) -> None:

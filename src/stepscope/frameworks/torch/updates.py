@@ -26,6 +26,7 @@ class Measurement:
     # Class defaults, so that an ordinary step makes as few objects as it can.
     scaling = UNSCALED
     has_summands = False
+    uncleared: Later[bool] | None = None
     _flags: Sequence[int] = ()
     _with_gradient: Sequence[int] = ()
     _gradient_norms: Later[list[float]] = list
@@ -59,6 +60,10 @@ class Measurement:
     @property
     def has_gradients(self) -> bool:
         return bool(self._with_gradient)
+
+    def held_with_gradients(self) -> list[Tensor]:
+        tensors, holders = self.group.tensors, self.group.param_groups
+        return [tensors[index] for index in self._with_gradient if holders[index] is not None]
 
     def take_gradients(self) -> None:
         gradients = [tensor.grad for tensor in self.group.tensors]
@@ -104,8 +109,9 @@ class Measurement:
             self._gradient_stats = None
         flags, gradient_norms = list(self._flags), [0.0] * len(self._flags)
         scale = self._scale() if self._scale else 1.0
+        marks = Flag.HAS_GRADIENT | (Flag.UNCLEARED if self.uncleared and self.uncleared() else 0)
         for index, norm in zip(self._with_gradient, self._gradient_norms(), strict=True):
-            flags[index] |= Flag.HAS_GRADIENT
+            flags[index] |= marks
             gradient_norms[index] = norm / scale
         with np.errstate(all="ignore"):
             both = np.array([self._weight_norms(), gradient_norms], np.float32)

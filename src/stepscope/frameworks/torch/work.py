@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from stepscope.frameworks.torch import signals
 from stepscope.frameworks.torch.passes import Output
 from stepscope.frameworks.torch.probes import Probe, Probes
 from stepscope.frameworks.torch.updates import Measurement
@@ -18,6 +19,7 @@ class Work:
         "outputs",
         "probes",
         "reached_layers",
+        "signals",
         "versions",
     )
 
@@ -25,6 +27,7 @@ class Work:
         self.logs_before = logs_before
         self.probes: Probes | None = None
         self.outputs: dict[str, Output] = {}
+        self.signals: dict[tuple[type, str], signals.Signal] = {}
         self.backward_passes = 0
         self.backward_id: int | None = None
         self.reached_layers = False
@@ -40,6 +43,8 @@ class Work:
     ) -> Iterator[Record]:
         if self.probes:
             yield from self.probes.sightings(step, wall_time)
+        if self.signals:
+            yield from signals.records(self.signals, step, wall_time)
         if measurement:
             yield from measurement.records(step, wall_time, outcome, self.backward_passes)
         for tag, (layer, summary) in self.outputs.items():
