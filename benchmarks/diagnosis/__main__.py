@@ -1,0 +1,87 @@
+"""Train a set of programs and score the default rules: python -m benchmarks.diagnosis"""
+
+import argparse
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from benchmarks.diagnosis.programs import discover, sets
+from benchmarks.diagnosis.running import losses_file, run
+from benchmarks.diagnosis.scoring import score, summary
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.diagnosis", description=__doc__)
+    parser.add_argument("--set", default="development", choices=sets())
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", help="default: 0, or with --rescore every kept seed"
+    )
+    parser.add_argument(
+        "--only", default="", metavar="SUBSTRING", help="of a program's name or its true rule"
+    )
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--keep", type=Path, metavar="DIR", help="leave DIR/<program>-<seed>")
+    place.add_argument("--rescore", type=Path, metavar="DIR", help="score kept runs, untrained")
+    parser.add_argument("-v", "--verbose", action="store_true", help="every finding of a miss")
+    return parser.parse_args()
+
+
+def kept_seeds(root, programs):
+    names = (path.stem.partition("-") for path in root.glob("*-*.json"))
+    return sorted({int(seed) for name, _, seed in names if name in programs})
+
+
+def print_miss(result, verbose):
+    misses = [miss for miss in result.misses.values() if miss]
+    if misses:
+        print(f"MISS  {result.name}: {'; '.join(misses)}", flush=True)
+    if misses and verbose:
+        for finding in result.findings:
+            cause = f"\n(caused by {finding.caused_by.rule})" if finding.caused_by else ""
+            print(textwrap.indent(f"{finding}{cause}", " " * 8))
+
+
+def score_all(options, programs, seeds, root):
+    for program in programs.values():
+        for seed in seeds:
+            folder = root / f"{program.name}-{seed}"
+            if options.rescore:
+                if not losses_file(folder).exists():
+                    print(f"SKIP  {folder.name}: no complete run was kept")
+                    continue
+            elif program.can_run:
+                run(options.set, program, seed, folder)
+            else:
+                print(f"SKIP  {folder.name}: {program.needs} is not installed")
+                continue
+            result = score(program, folder)
+            print_miss(result, options.verbose)
+            yield result
+
+
+def main():
+    options = parse()
+    programs = {
+        name: program
+        for name, program in discover(options.set).items()
+        if options.only in name or (program.truth and options.only in program.truth.rule)
+    }
+    if not programs:
+        sys.exit(f"No program in {options.set} matches {options.only!r}.")
+    seeds = options.seeds or (kept_seeds(options.rescore, programs) if options.rescore else [0])
+    if not seeds:
+        sys.exit(f"{options.rescore} holds no runs of these programs. Make some with --keep.")
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        root = (options.rescore or options.keep or Path(scratch)).resolve()
+        scores = list(score_all(options, programs, seeds, root))
+    skipped = len(programs) * len(seeds) - len(scores)
+    elapsed = time.monotonic() - began
+    print(f"\n{options.set}, seeds {seeds}: {len(scores)} runs, {skipped} skipped, {elapsed:.0f} s")
+    print(*summary(scores), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

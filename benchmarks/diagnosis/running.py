@@ -1,0 +1,54 @@
+"""Training one program under a default recorder."""
+
+import io
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import redirect_stderr
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import stepscope
+from benchmarks.diagnosis.programs import discover
+
+
+def run(set_name, program, seed, folder):
+    """Leave a fresh run in ``folder``, in place of any earlier one."""
+    losses_file(folder).unlink(missing_ok=True)
+    if folder.exists():
+        shutil.rmtree(folder)
+    if program.ranks == 1:
+        losses = record(program, seed, folder)
+    else:
+        losses = None
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments = (set_name, program.name, seed, folder, Path(scratch, "rendezvous"))
+            torch.multiprocessing.spawn(run_rank, arguments, nprocs=program.ranks)
+    losses_file(folder).write_text(json.dumps(losses))
+
+
+def losses_file(folder):
+    """Holds the program's own account of its losses, and exists only once the run is complete."""
+    return folder.with_name(f"{folder.name}.json")
+
+
+def record(program, seed, folder):
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    with redirect_stderr(io.StringIO()), stepscope.start(str(folder)) as recorder:
+        return program.train(seed, recorder)
+
+
+def run_rank(rank, set_name, name, seed, folder, rendezvous):
+    program = discover(set_name)[name]
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", rendezvous.as_uri(), rank=rank, world_size=program.ranks)
+    try:
+        record(program, seed, folder)
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
