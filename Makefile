@@ -42,6 +42,7 @@ format: $(VENV)/.dev
 bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.import_time
 	$(BIN)/python -m benchmarks.watch_overhead
+	$(BIN)/python -m benchmarks.tensor_overhead
 	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks.reading
 	.ci/isolated $(BIN)/python -m benchmarks.traffic

@@ -93,7 +93,7 @@ class Flag:
     SHARD: Final = 32
     """Its norms are this rank's share: the squares of all ranks' add up to those of the whole."""
     UNCLEARED: Final = 64
-    """Its optimizer's gradients were not cleared after the step before."""
+    """Its gradient was not cleared after the step before."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -47,7 +47,7 @@ def test_a_rule_sees_the_same_records_live_and_from_storage(tmp_path):
     seen.clear()
     stepscope.check(tmp_path, rules=[Notes])
     assert seen == live
-    assert {each.split("(")[0] for each in live} == {"Scalar", "Update", "TensorStats", "NonFinite"}
+    assert {each.split("(")[0] for each in live} >= {"Scalar", "Update", "NonFinite", "Units"}
 
 
 @pytest.mark.parametrize(

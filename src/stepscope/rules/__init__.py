@@ -1,11 +1,39 @@
 """Rules turn records into findings. The same classes run live and from storage."""
 
 from stepscope.rules.base import Rule
+from stepscope.rules.dead_units import DeadUnits
+from stepscope.rules.exploding import Exploding
+from stepscope.rules.gradient_accumulating import GradientAccumulating
+from stepscope.rules.input_not_normalized import InputNotNormalized
+from stepscope.rules.loss_not_decreasing import LossNotDecreasing
 from stepscope.rules.loss_spike import LossSpike
 from stepscope.rules.non_finite import NonFiniteRule
 from stepscope.rules.not_updating import NotUpdating
+from stepscope.rules.overfit import Overfit
+from stepscope.rules.overtraining import Overtraining
+from stepscope.rules.poor_initialization import PoorInitialization
+from stepscope.rules.saturated_activation import SaturatedActivation
+from stepscope.rules.update_ratio import UpdateRatio
+from stepscope.rules.vanishing_gradient import VanishingGradient
 
-__all__ = ["LossSpike", "NonFiniteRule", "NotUpdating", "Rule", "default_rules"]
+__all__ = [
+    "DeadUnits",
+    "Exploding",
+    "GradientAccumulating",
+    "InputNotNormalized",
+    "LossNotDecreasing",
+    "LossSpike",
+    "NonFiniteRule",
+    "NotUpdating",
+    "Overfit",
+    "Overtraining",
+    "PoorInitialization",
+    "Rule",
+    "SaturatedActivation",
+    "UpdateRatio",
+    "VanishingGradient",
+    "default_rules",
+]
 
 
 def default_rules() -> list[Rule]:
@@ -14,4 +42,15 @@ def default_rules() -> list[Rule]:
         NonFiniteRule(),
         LossSpike(),
         NotUpdating(),
+        DeadUnits(),
+        Exploding(),
+        GradientAccumulating(),
+        InputNotNormalized(),
+        LossNotDecreasing(),
+        Overfit(),
+        Overtraining(),
+        PoorInitialization(),
+        SaturatedActivation(),
+        UpdateRatio(),
+        VanishingGradient(),
     ]

@@ -17,6 +17,8 @@ class Rule:
     """
 
     name: ClassVar[str]
+    observes: ClassVar[tuple[type, ...]] = (object,)
+    """The types of record that it is shown. Naming them saves a call for each of the others."""
 
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "name"):

@@ -1,6 +1,7 @@
 """Runs a set of rules over one run's records."""
 
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from stepscope.errors import describe
 from stepscope.records import SEVERITIES, Finding, Record
 from stepscope.rules.base import NOT_MEASURED, Rule
+from stepscope.rules.causes import with_causes
+
+_REMEMBERED = 100
 
 
 class Diagnosis:
@@ -16,19 +20,29 @@ class Diagnosis:
     def __init__(self, rules: Iterable[Rule], on_failure: Callable[[str, str], None]) -> None:
         self._rules = list(rules)
         self._on_failure = on_failure
+        self._observers: dict[type, list[Rule]] = {}
+        self._earlier: deque[Finding] = deque(maxlen=_REMEMBERED)
 
     def observe(self, records: Iterable[Record]) -> list[Finding]:
         findings: list[Finding] = []
         for record in records:
-            for rule in self._rules:
+            if (kind := type(record)) not in self._observers:
+                self._observers[kind] = [r for r in self._rules if issubclass(kind, r.observes)]
+            for rule in self._observers[kind]:
                 self._collect(findings, rule, rule.observe, record)
-        return findings
+        return self._linked(findings)
 
     def finish(self) -> list[Finding]:
         findings: list[Finding] = []
         for rule in self._rules:
             self._collect(findings, rule, rule.finish)
-        return findings
+        return self._linked(findings)
+
+    def _linked(self, findings: list[Finding]) -> list[Finding]:
+        """With the causes that are known so far. A reader links them again, knowing all."""
+        linked = with_causes([*findings, *self._earlier])[: len(findings)] if findings else []
+        self._earlier += findings
+        return linked
 
     def _collect(
         self, into: list[Finding], rule: Rule, method: Callable[..., Any], *args: Record
@@ -38,6 +52,7 @@ class Diagnosis:
                 into.append(_storable(finding))
         except (Exception, SystemExit) as error:
             self._rules = [other for other in self._rules if other is not rule]
+            self._observers = {}
             self._on_failure(f"the rule {rule.name}", describe(error))
 
 
@@ -72,7 +87,7 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
         )
         return (*key(finding.caused_by), own) if finding.caused_by else (own,)
 
-    return sorted(findings, key=key)
+    return sorted(with_causes(findings), key=key)
 
 
 def of_run(finding: Finding, run: str) -> Finding:

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar
 from stepscope.rules.base import Rule, not_measured
-from stepscope.rules.tags import is_held_out, is_loss
+from stepscope.rules.tags import is_training_loss
 
 _LEVEL_POINTS = 9
 _RECENT, _MEMORY = 100, 500
@@ -69,6 +69,7 @@ class LossSpike(Rule):
     """
 
     name: ClassVar[str] = "loss_spike"
+    observes = (Scalar,)
     deviations: float = 8.0
     """How many times the typical distance from the level: for noisy losses."""
     margin: float = 3.0
@@ -80,7 +81,7 @@ class LossSpike(Rule):
         self._curves: dict[str, _Curve] = defaultdict(_Curve)
 
     def observe(self, record: Record) -> Iterator[Finding]:
-        if isinstance(record, Scalar) and is_loss(record.tag) and not is_held_out(record.tag):
+        if isinstance(record, Scalar) and is_training_loss(record.tag):
             curve = self._curves[record.tag]
             if math.isfinite(record.value) and not self._still_spiking(curve, record.value):
                 yield from self._judge(curve, record)
@@ -88,7 +89,7 @@ class LossSpike(Rule):
     def finish(self) -> Iterator[Finding]:
         if not self._curves:
             yield not_measured(
-                "No training loss was logged, so loss spikes were not checked.",
+                "No training loss was logged, so its spikes and progress were not checked.",
                 advice='Log it under a tag with "loss" in its name.',
             )
 
@@ -128,7 +129,9 @@ class LossSpike(Rule):
     def _is_spike(self, curve: _Curve, rise: float, recent: list[float]) -> bool:
         erratic = max(recent) > abs(curve.level)
         largest = max(*recent, curve.largest_rise(shrinking=not erratic))
-        if rise <= max(self.margin * largest, self.deviations * median(map(abs, recent))):
+        # Wobbles on the way down are common, and do not undo all that has been gained.
+        margin = self.margin * (2 if curve.level + rise < curve.first_level else 1)
+        if rise <= max(margin * largest, self.deviations * median(map(abs, recent))):
             return False
         # A loss that often doubles has a long tail yet to show, but not at several points in a row.
         if not erratic or len(curve.climb) >= _SUSTAINED:

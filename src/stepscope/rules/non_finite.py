@@ -9,7 +9,7 @@ import numpy as np
 
 from stepscope.records import Finding, Flag, NonFinite, Parameter, Record, Scalar, Update
 from stepscope.rules.base import Rule
-from stepscope.rules.tags import is_held_out, is_loss
+from stepscope.rules.tags import is_held_out, is_loss, is_training_loss
 
 _WORDS = {"nan": "NaN", "inf": "infinite", "-inf": "minus infinity"}
 _MAX_HELD_BACK = 40  # a loss scaler halves its scale each time, so by now that is not the cause
@@ -24,6 +24,7 @@ class NonFiniteRule(Rule):
     """
 
     name: ClassVar[str] = "non_finite"
+    observes = (NonFinite, Scalar, Update)
 
     def __post_init__(self) -> None:
         self._sightings: list[NonFinite] = []
@@ -109,8 +110,8 @@ class NonFiniteRule(Rule):
 
     def _settle(self, sightings: list[NonFinite]) -> Iterator[Finding]:
         waiting, self._waiting = self._waiting.values(), {}
-        for scalar in sorted(waiting, key=lambda each: not _is_training_loss(each.tag)):
-            if _is_training_loss(scalar.tag):
+        for scalar in sorted(waiting, key=lambda each: not is_training_loss(each.tag)):
+            if is_training_loss(scalar.tag):
                 birth = self._birth([s for s in sightings if s.phase != "backward"])
                 finding = self._born_at(birth) if birth else self._logged(scalar)
                 yield from self._begin(scalar.step, replace(finding, tag=scalar.tag))
@@ -214,10 +215,6 @@ class NonFiniteRule(Rule):
 
 def _site(sighting: NonFinite) -> tuple[object, ...]:
     return sighting.phase, sighting.layer, sighting.kind
-
-
-def _is_training_loss(tag: str) -> bool:
-    return is_loss(tag) and not is_held_out(tag)
 
 
 def _non_finite(update: Update, norms: np.ndarray[Any, Any]) -> list[Parameter]:

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from stepscope.records import Finding, Flag, Parameter, Record, Severity, TensorStats, Update
 from stepscope.rules.base import Rule, not_measured
+from stepscope.rules.layers import common_layer, lineage
 
 _SHORTEST_RUN = 5
 _MAX_FINDINGS = 6
@@ -78,6 +79,7 @@ class NotUpdating(Rule):
     """A trainable parameter has stood still for ``patience`` steps. Frozen ones are left alone."""
 
     name: ClassVar[str] = "not_updating"
+    observes = (TensorStats, Update)
     patience: int = 20
 
     def __post_init__(self) -> None:
@@ -271,20 +273,9 @@ def _cause(flags: int, gradient: float, moved: bool, optimizer_known: bool) -> _
 
 def _split(stuck: list[Parameter], healthy: set[str]) -> list[tuple[str, list[Parameter]]]:
     """Group stuck parameters into the largest layers that hold no healthy one."""
-    mixed = {ancestor for layer in healthy for ancestor in _lineage(layer)}
+    mixed = {ancestor for layer in healthy for ancestor in lineage(layer)}
     parts = defaultdict(list)
     for parameter in stuck:
-        clean = (ancestor for ancestor in _lineage(parameter.layer) if ancestor not in mixed)
+        clean = (ancestor for ancestor in lineage(parameter.layer) if ancestor not in mixed)
         parts[next(clean, parameter.layer)].append(parameter)
-    return [(_common_layer(parameters), parameters) for parameters in parts.values()]
-
-
-def _common_layer(parameters: list[Parameter]) -> str:
-    shared = set.intersection(*(set(_lineage(parameter.layer)) for parameter in parameters))
-    return max(shared, key=len)
-
-
-def _lineage(layer: str) -> list[str]:
-    """The model, then each layer on the way down to this one."""
-    words = layer.split(".") if layer else []
-    return [".".join(words[:length]) for length in range(len(words) + 1)]
+    return [(common_layer(parameters), parameters) for parameters in parts.values()]

@@ -3,13 +3,20 @@
 import re
 from functools import lru_cache
 
-_LOSSES = {"loss", "losses", "nll", "xent"}
+_LOSSES = {"crossentropy", "loss", "losses", "nll", "xent"}
 # Numbers about a loss that are not themselves one: "loss_scale", "best_loss", "loss/weight".
 _NOT_LOSSES = {
     "best", "coef", "coefficient", "count", "factor", "grad", "lambda", "lowest", "max", "min",
     "ms", "ratio", "scale", "scaler", "seconds", "std", "time", "var", "weight",
 }  # fmt: skip
 _HELD_OUT = {"dev", "eval", "evaluation", "test", "val", "valid", "validation"}
+
+_TRAINING = {"fit", "learn", "train", "training"}
+_GAMES = {
+    "actor", "adv", "adversarial", "advantage", "critic", "d", "disc", "discriminator", "dis",
+    "episode", "episodic", "g", "gan", "gen", "generator", "pi", "policy", "q", "qf", "return",
+    "returns", "reward", "rewards", "rollout", "td", "vf",
+}  # fmt: skip
 
 
 @lru_cache(maxsize=4096)
@@ -25,5 +32,23 @@ def is_held_out(tag: str) -> bool:
     return bool(_words(tag) & _HELD_OUT)
 
 
+@lru_cache(maxsize=4096)
+def is_training_loss(tag: str) -> bool:
+    return is_loss(tag) and not is_held_out(tag)
+
+
+@lru_cache(maxsize=4096)
+def is_of_a_game(tag: str) -> bool:
+    """Whether it is a name from a GAN or from reinforcement learning, whose losses wander."""
+    words = _words(tag)
+    return bool(words & _GAMES) and (is_loss(tag) or bool(words & {"reward", "rewards", "return"}))
+
+
+def subject(name: str) -> set[str]:
+    """The words of a tag or a run, but for those that say which data it is about."""
+    return _words(name) - _HELD_OUT - _TRAINING
+
+
 def _words(tag: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", tag)}
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", re.sub(r"(?i)cross.entropy", "xent", tag))
+    return {word.lower() for word in words}

@@ -1,5 +1,7 @@
 """Noticing gradients that one optimizer step leaves for the next."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -11,28 +13,31 @@ _MAX_LOOKS = 1024
 
 
 class Leftovers:
-    """Looks at an optimizer's first and last gradient as each backward pass begins.
+    """Looks at what is left of each optimizer's gradients whenever a backward pass begins.
 
-    They were cleared if any pass finds them so, since a GAN's other loss may come in between. Two
-    are needed because, with no layer to announce it, a pass is seen only when one has arrived.
+    They were cleared if any pass finds them so, since a GAN's other loss may come in between.
     """
 
     def __init__(self) -> None:
-        self._witnesses: dict[Optimizer, tuple[Tensor, Tensor]] = {}
-        self._seen: dict[Optimizer, list[Later[list[float]]]] = {}
+        self._left: dict[Optimizer, dict[int, Tensor]] = {}
+        self._looks: dict[Optimizer, list[Later[list[float]]]] = {}
 
     def backward_began(self) -> None:
-        for optimizer, (first, last) in list(self._witnesses.items()):
-            if first.grad is None or last.grad is None:
-                del self._witnesses[optimizer]
-            elif len(seen := self._seen.setdefault(optimizer, [])) < _MAX_LOOKS:
-                seen.append(norms([local(first.grad), local(last.grad)]))
+        for optimizer, parameters in list(self._left.items()):
+            left = {index: each for index, each in parameters.items() if each.grad is not None}
+            # With no layer to announce it, a pass is seen only when one gradient has arrived.
+            if len(left) < 2 or len(looks := self._looks.setdefault(optimizer, [])) > _MAX_LOOKS:
+                del self._left[optimizer]
+                continue
+            self._left[optimizer] = left
+            # They may have been zeroed in place, which two of them are enough to show.
+            first, *_, last = (each.grad for each in left.values() if each.grad is not None)
+            looks.append(norms([local(first), local(last)]))
 
-    def stepped(self, optimizer: Optimizer, learning: list[Tensor]) -> Later[bool] | None:
-        """Whether this step's gradients still held those of the last one."""
-        seen, survived = self._seen.pop(optimizer, []), self._witnesses.pop(optimizer, None)
-        if len(learning) > 1:
-            self._witnesses[optimizer] = learning[0], learning[-1]
-        if not (survived and 0 < len(seen) < _MAX_LOOKS):
-            return None
-        return lambda: all(all(look()) for look in seen)
+    def stepped(self, optimizer: Optimizer, given: dict[int, Tensor]) -> Later[Sequence[int]]:
+        """Take the parameters that had gradients, and say which still held their last ones."""
+        looks, left = self._looks.pop(optimizer, None), self._left.get(optimizer)
+        self._left[optimizer] = given
+        if not (left and looks):
+            return tuple
+        return lambda: [*left] if all(all(look()) for look in looks) else ()

@@ -26,7 +26,7 @@ class Measurement:
     # Class defaults, so that an ordinary step makes as few objects as it can.
     scaling = UNSCALED
     has_summands = False
-    uncleared: Later[bool] | None = None
+    uncleared: Later[Sequence[int]] = tuple
     _flags: Sequence[int] = ()
     _with_gradient: Sequence[int] = ()
     _gradient_norms: Later[list[float]] = list
@@ -61,9 +61,9 @@ class Measurement:
     def has_gradients(self) -> bool:
         return bool(self._with_gradient)
 
-    def held_with_gradients(self) -> list[Tensor]:
+    def held_with_gradients(self) -> dict[int, Tensor]:
         tensors, holders = self.group.tensors, self.group.param_groups
-        return [tensors[index] for index in self._with_gradient if holders[index] is not None]
+        return {i: tensors[i] for i in self._with_gradient if holders[i] is not None}
 
     def take_gradients(self) -> None:
         gradients = [tensor.grad for tensor in self.group.tensors]
@@ -109,9 +109,11 @@ class Measurement:
             self._gradient_stats = None
         flags, gradient_norms = list(self._flags), [0.0] * len(self._flags)
         scale = self._scale() if self._scale else 1.0
-        marks = Flag.HAS_GRADIENT | (Flag.UNCLEARED if self.uncleared and self.uncleared() else 0)
+        for index in self.uncleared():
+            if index < len(flags):  # the model may have lost a layer since
+                flags[index] |= Flag.UNCLEARED
         for index, norm in zip(self._with_gradient, self._gradient_norms(), strict=True):
-            flags[index] |= marks
+            flags[index] |= Flag.HAS_GRADIENT
             gradient_norms[index] = norm / scale
         with np.errstate(all="ignore"):
             both = np.array([self._weight_norms(), gradient_norms], np.float32)

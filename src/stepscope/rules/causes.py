@@ -1,0 +1,94 @@
+"""Which findings are symptoms of which, so that one mistake gives one leading finding."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+
+from stepscope.records import Finding
+
+_EVENTS = ("exploding", "non_finite", "loss_spike")
+_STUCK = (
+    "vanishing_gradient",
+    "update_ratio/too_small",
+    "not_updating/stuck",
+    "loss_not_decreasing",
+)
+_FLAT = ("saturated_activation", "dead_units")
+_ONGOING = ("exploding", "gradient_accumulating")
+_GROWN = ("overfit", "overtraining")
+
+# From the most basic mistake on. Each explains only kinds that come after it.
+_EXPLAINS: dict[str, tuple[str, ...]] = {
+    "input_not_normalized": (
+        "poor_initialization/too_large", "update_ratio/too_large", *_FLAT, *_EVENTS, *_STUCK,
+    ),
+    "gradient_accumulating": ("update_ratio/too_large", *_FLAT, *_EVENTS, *_STUCK, *_GROWN),
+    "not_updating": ("loss_not_decreasing", "vanishing_gradient", *_GROWN),
+    "poor_initialization": (*_FLAT, "update_ratio/too_large", *_STUCK),
+    "saturated_activation/at_start": (
+        "poor_initialization/too_large", "update_ratio/too_large", *_STUCK,
+    ),
+    "poor_initialization/too_large": (*_FLAT, "update_ratio/too_large", *_EVENTS, *_STUCK),
+    "exploding": ("non_finite", "loss_spike", "update_ratio/too_large", *_FLAT, *_STUCK, *_GROWN),
+    "non_finite": ("loss_spike", "update_ratio/too_large", *_FLAT, *_STUCK),
+    "dead_units": ("update_ratio/too_large", "saturated_activation", *_STUCK),
+    "update_ratio/too_large": ("saturated_activation", "loss_spike", *_STUCK, *_GROWN),
+    "loss_spike": ("loss_not_decreasing",),
+    "saturated_activation": _STUCK,
+    "vanishing_gradient": _STUCK[1:],
+    "update_ratio/too_small": _STUCK[2:],
+    "not_updating/stuck": _STUCK[3:],
+    "loss_not_decreasing": _GROWN,
+    "overfit": _GROWN[1:],
+    "overtraining": (),
+}  # fmt: skip
+_RANKS = {kind: rank for rank, kind in enumerate(_EXPLAINS)}
+_SOON = 200
+_UNSEEN = 30
+
+
+def with_causes(findings: Iterable[Finding]) -> list[Finding]:
+    """Give each finding of the default rules the most basic cause that fits it in time.
+
+    The result does not depend on their order, nor on what they were linked to while the job ran.
+    """
+    findings = list(findings)
+    causes = [each for each in findings if _kind(each) in _RANKS and each.severity != "info"]
+    causes = [each for each in causes if not _follows_its_own_rule(each)]
+    causes.sort(key=lambda each: (_RANKS[_kind(each)], each.step or 0, each.rank or 0))
+
+    @cache
+    def linked(finding: Finding) -> Finding:
+        if _kind(finding) not in _RANKS:
+            return finding
+        cause = finding.caused_by
+        if not _follows_its_own_rule(finding):
+            cause = next((each for each in causes if _explains(each, finding)), None)
+        return replace(finding, caused_by=cause and linked(cause))
+
+    return [linked(each) if _kind(each) in _RANKS else each for each in findings]
+
+
+def _kind(finding: Finding) -> str:
+    if finding.rule == "saturated_activation" and finding.step == 0:
+        return "saturated_activation/at_start"
+    cause = (finding.evidence or {}).get("cause")
+    if finding.rule == "not_updating" and cause in ("zero_gradient", "unmoved", "no_gradients"):
+        return "not_updating/stuck"
+    return kind if (kind := f"{finding.rule}/{cause}") in _RANKS else finding.rule
+
+
+def _follows_its_own_rule(finding: Finding) -> bool:
+    return finding.caused_by is not None and finding.caused_by.rule == finding.rule
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    kind, other = _kind(cause), _kind(symptom)
+    listed = other in _EXPLAINS[kind] or (symptom.rule in _FLAT and symptom.rule in _EXPLAINS[kind])
+    if not listed or _RANKS[other] <= _RANKS[kind] or cause.step is None or symptom.step is None:
+        return False
+    lag = symptom.step - cause.step
+    if other in _EVENTS:  # something that was wrong all along does not explain a sudden event
+        return -_UNSEEN * (kind == "exploding") <= lag and (lag <= _SOON or kind in _ONGOING)
+    # A symptom that covers the whole run is dated at its start, and a cause when it was first seen.
+    return other in (*_STUCK, *_GROWN, "update_ratio/too_large") or lag >= -_UNSEEN

@@ -1,0 +1,92 @@
+"""The shape of a run's losses, in bounded memory."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from stepscope.records import Scalar
+from stepscope.rules import tags
+
+_MAX_BLOCKS = 256
+_FEWEST_POINTS, _SHORTEST_RUN = 10, 80
+
+
+class Block(NamedTuple):
+    step: int
+    mean: float
+
+
+class Level(NamedTuple):
+    mean: float
+    error: float
+    """The standard error of that mean."""
+
+
+class Curve:
+    """Means of equal runs of points. When there are too many, neighbours merge."""
+
+    def __init__(self, first: Scalar) -> None:
+        self.first, self.last = first, first
+        self.points = 0
+        self.is_signed = False
+        self.blocks: list[Block] = []
+        self._width, self._open = 1, 0.0
+
+    def add(self, scalar: Scalar) -> None:
+        self.last, self.points, self._open = scalar, self.points + 1, self._open + scalar.value
+        self.is_signed |= scalar.value < 0
+        if self.points % self._width == 0:
+            self.blocks.append(Block(scalar.step, self._open / self._width))
+            self._open = 0.0
+            if len(self.blocks) == _MAX_BLOCKS:
+                pairs = zip(self.blocks[::2], self.blocks[1::2], strict=True)
+                self.blocks = [Block(b.step, a.mean / 2 + b.mean / 2) for a, b in pairs]
+                self._width *= 2
+
+    @property
+    def is_long(self) -> bool:
+        """Whether there is enough of it to speak of a trend."""
+        is_long = self.last.step - self.first.step >= _SHORTEST_RUN
+        return (is_long or "epoch" in self.first.tag.lower()) and self.points >= _FEWEST_POINTS
+
+    def level(self, start: float, end: float) -> Level:
+        """Between two shares of the curve's length."""
+        first = min(int(start * len(self.blocks)), len(self.blocks) - 1)
+        return _level(self.blocks[first : max(round(end * len(self.blocks)), first + 1)])
+
+
+class Losses:
+    """The finite points of each training and validation loss."""
+
+    def __init__(self) -> None:
+        self.training: dict[str, Curve] = {}
+        self.validation: dict[str, Curve] = {}
+        self.is_a_game = False
+        """Whether the names are those of a GAN or of reinforcement learning."""
+
+    def add(self, scalar: Scalar) -> Curve | None:
+        self.is_a_game = self.is_a_game or tags.is_of_a_game(scalar.tag)
+        if not (tags.is_loss(scalar.tag) and math.isfinite(scalar.value)):
+            return None
+        curves = self.validation if tags.is_held_out(scalar.tag) else self.training
+        curve = curves.get(scalar.tag) or curves.setdefault(scalar.tag, Curve(scalar))
+        curve.add(scalar)
+        return curve
+
+    def should_fall(self) -> Iterator[Curve]:
+        return (each for each in self.training.values() if not (self.is_a_game or each.is_signed))
+
+    def partner(self, validation: Curve) -> Curve | None:
+        """The training loss with the most alike name, and of those the one logged as often."""
+
+        def unlikeness(curve: Curve) -> tuple[int, int]:
+            words = tags.subject(curve.first.tag) ^ tags.subject(validation.first.tag)
+            return len(words), abs(curve.points - validation.points)
+
+        return min(self.training.values(), key=unlikeness, default=None)
+
+
+def _level(blocks: list[Block]) -> Level:
+    means = [block.mean for block in blocks]
+    return Level(fmean(means), stdev(means) / math.sqrt(len(means)) if len(means) > 1 else 0.0)

@@ -1,0 +1,56 @@
+"""ReLUs that never fire."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from stepscope.records import Finding, Record, Units
+from stepscope.rules.base import Rule
+
+_ENOUGH_SAMPLES = 32
+
+
+class _Silence(NamedTuple):
+    since: int
+    units: frozenset[int]
+    samples: int
+
+
+@dataclass
+class DeadUnits(Rule):
+    """Nearly all of the units that a layer feeds to a ReLU are never positive.
+
+    Half of a healthy deep layer's can be. Small batches are added up over several looks.
+    """
+
+    name: ClassVar[str] = "dead_units"
+    observes = (Units,)
+    share: float = 0.9
+
+    def __post_init__(self) -> None:
+        self._silences: dict[str, _Silence] = {}
+        self._has_reported = False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        # A layer that begins at zero is silent until its first update, or else badly initialised.
+        if not isinstance(record, Units) or record.activation != "relu" or not record.size:
+            return
+        silence = _Silence(record.step, frozenset(record.silent), record.samples)
+        if earlier := self._silences.pop(record.layer, None):
+            units = earlier.units & silence.units
+            silence = _Silence(earlier.since, units, earlier.samples + record.samples)
+        if (share := len(silence.units) / record.examined) < self.share or self._has_reported:
+            return
+        if silence.samples < _ENOUGH_SAMPLES:
+            self._silences[record.layer] = silence
+            return
+        self._has_reported = True  # the first is enough, as those after it get little but a bias
+        yield Finding(
+            rule=self.name,
+            step=silence.since,
+            layer=record.layer,
+            message=f"{share:.0%} of the {record.count} units of {record.layer} never pass the "
+            "ReLU after it, and so do not learn.",
+            advice="Check this layer's biases and the learning rate, or use LeakyReLU or GELU.",
+            evidence={"share": share, "samples": silence.samples},
+        )

@@ -1,0 +1,152 @@
+"""Training that diverges."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepscope.records import Finding, Record, Scalar, Update
+from stepscope.rules import tags
+from stepscope.rules.base import Rule
+
+_START, _MEMORY = 20, 200
+_CLIMBS, _SUSTAINED, _LEAP = 3, 30, 300
+_LEEWAY = 100
+"""How much further something may grow that has no reason to stay near where it began."""
+
+
+class _Point(NamedTuple):
+    step: int
+    size: float
+
+
+class _Growth:
+    """Follows a size, against the largest that it had in its first ordinary points."""
+
+    def __init__(self) -> None:
+        self.start = 0.0
+        self.points: deque[_Point] = deque(maxlen=_MEMORY)
+        self._count = self._high_points = self._climbs = 0
+        self._peak = 0.0
+
+    def runs_away(self, step: int, size: float, factor: float) -> bool:
+        """A spike falls from its peak. This makes one new peak after another, or stays up."""
+        self.points.append(_Point(step, size))
+        self._count += 1
+        if self._leaps(size) and not size <= factor * self.start:
+            self._high_points = max(self._high_points + 1, 2)
+            return True
+        if not math.isfinite(size):
+            self.points.pop()
+            return False
+        is_early = self._count <= _START
+        if size <= 3 * self.start or self._count <= 2 or not self.start:
+            if is_early or not self.start:
+                self.start = max(self.start, size, self._peak)
+            self._high_points, self._climbs, self._peak = 0, 0, 0.0
+            return False
+        self._high_points += 1
+        if size > 1.5 * self._peak:
+            self._climbs, self._peak = self._climbs + 1, size
+        times = size / self.start / factor
+        return (
+            (self._climbs >= _CLIMBS and times > (10 if is_early else 1))
+            or (self._climbs >= 2 and times > 1e4)
+            or (self._high_points >= _SUSTAINED and times > 1 and size > self._peak / 2)
+        )
+
+    def _leaps(self, size: float) -> bool:
+        """Twice in a row. A NaN that follows a leap is the next one."""
+        points = self.points
+        if len(points) < 3 or size <= _LEAP * (before := points[-2].size):
+            return False
+        return before > max(_LEAP * points[-3].size, self.start / 2) and points[-3].size > 0
+
+    def onset(self) -> tuple[int, float]:
+        """The step from which it has been well above its level, and that level."""
+        points = list(self.points)
+        level = median(each.size for each in points[: -self._high_points] or points[:1])
+        while len(points) > 1 and points[-2].size > 2 * level:
+            points.pop()
+        return points[-1].step, level
+
+
+@dataclass
+class Exploding(Rule):
+    """A training loss, the gradients or the weights have grown far beyond where they began."""
+
+    name: ClassVar[str] = "exploding"
+    observes = (Scalar, Update)
+    factor: float = 10.0
+    """How many times, for a loss. Norms, and losses that need not fall, get a hundred times it."""
+
+    def __post_init__(self) -> None:
+        self._growths: dict[tuple[str, str], _Growth] = {}
+        self._first: dict[str, Update] = {}
+        self._last: Update | None = None
+        self._may_wander = self._has_reported = False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if self._has_reported:
+            return
+        if isinstance(record, Scalar):
+            is_loss = tags.is_training_loss(record.tag)
+            self._may_wander |= tags.is_of_a_game(record.tag) or (is_loss and record.value < 0)
+            if is_loss:
+                factor = self.factor * (_LEEWAY if self._may_wander else 1)
+                yield from self._follow("loss", record.tag, record.step, abs(record.value), factor)
+        elif isinstance(record, Update) and record.parameters and record.outcome != "skipped":
+            key, factor = record.parameters[0].tag, self.factor * _LEEWAY
+            self._first.setdefault(key, record)
+            self._last = record
+            for what, norms in (
+                ("gradients", record.gradient_norms),
+                ("weights", record.weight_norms),
+            ):
+                yield from self._follow(what, key, record.step, math.hypot(*norms.tolist()), factor)
+
+    def _follow(self, what: str, key: str, step: int, size: float, factor: float) -> list[Finding]:
+        growth = self._growths.get((what, key)) or self._growths.setdefault((what, key), _Growth())
+        if self._has_reported or not growth.runs_away(step, size, factor):
+            return []
+        self._has_reported = True
+        onset, level = growth.onset()
+        subject = key if what == "loss" else f"The norm of the {what}"
+        return [
+            Finding(
+                rule=self.name,
+                severity="critical",
+                step=onset,
+                layer=self._culprit(),
+                tag=key if what == "loss" else None,
+                message=f"{subject} has grown from {level:.3g} to {size:.3g} by step {step}.",
+                advice="Lower the learning rate, warm it up, or clip the gradients. Check the sign "
+                "of the loss.",
+                evidence={"what": what, "level": level, "size": size, "until": step},
+            )
+        ]
+
+    def _culprit(self) -> str | None:
+        """The layer whose weights have grown by far the most, if there is one."""
+        if self._last is None:
+            return None
+        first = self._first[self._last.parameters[0].tag]
+        before, now = (
+            _by_layer(first, first.weight_norms),
+            _by_layer(self._last, self._last.weight_norms),
+        )
+        growth = {name: now.get(name, 0) / size for name, size in before.items() if size}
+        ranked = sorted(growth, key=growth.__getitem__, reverse=True)
+        return ranked[0] if ranked[1:] and growth[ranked[0]] > 5 * growth[ranked[1]] else None
+
+
+def _by_layer(update: Update, norms: NDArray[Any]) -> dict[str, float]:
+    layers: dict[str, float] = {}
+    for (_, layer), norm in zip(update.parameters, np.nan_to_num(norms).tolist(), strict=True):
+        layers[layer] = math.hypot(layers.get(layer, 0), norm)
+    return layers

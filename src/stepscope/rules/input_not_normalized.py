@@ -1,0 +1,44 @@
+"""Data on a scale that no initialisation expects."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepscope.records import Finding, Input, Record
+from stepscope.rules.base import Rule
+
+
+@dataclass
+class InputNotNormalized(Rule):
+    """What reaches a model's first weights is far from the scale of 1, in its first two batches."""
+
+    name: ClassVar[str] = "input_not_normalized"
+    observes = (Input,)
+    largest: float = 12.0
+    """The root mean square above which it is too large."""
+    smallest: float = 0.02
+    """It is too small if no value reaches this."""
+
+    def __post_init__(self) -> None:
+        self._first: dict[str, Input | None] = {}
+        self._has_reported = False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if not isinstance(record, Input) or self._has_reported:
+            return
+        size, peak = math.hypot(record.mean, record.std), max(record.max, -record.min)
+        if not (size > self.largest or 0 < peak < self.smallest):
+            self._first[record.layer] = None  # one odd batch later on is another matter
+        elif (first := self._first.setdefault(record.layer, record)) and first is not record:
+            self._has_reported = True
+            yield Finding(
+                rule=self.name,
+                step=first.step,
+                layer=first.layer,
+                message=f"The input of {first.layer or 'the model'} runs from {first.min:.3g} to "
+                f"{first.max:.3g}, with a mean of {first.mean:.3g} and a deviation of "
+                f"{first.std:.3g}.",
+                advice="Standardise each feature, or scale pixels from 0 to 1, exactly once.",
+                evidence={"mean": first.mean, "std": first.std, "min": first.min, "max": first.max},
+            )

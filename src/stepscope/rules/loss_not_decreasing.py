@@ -1,0 +1,84 @@
+"""Training that gets nowhere."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepscope.records import Finding, Record, Scalar, Update
+from stepscope.rules.base import Rule, not_measured
+from stepscope.rules.curves import Curve, Losses
+
+_FEWEST_POINTS_LIVE = 80
+_NOISIEST = 0.15
+
+
+@dataclass
+class LossNotDecreasing(Rule):
+    """No training loss has fallen much since the start, and none is falling now."""
+
+    name: ClassVar[str] = "loss_not_decreasing"
+    observes = (Scalar, Update)
+    fall: float = 0.25
+    """A loss that has lost this share of its starting level has learnt something."""
+    progress: float = 0.01
+    """So has one that has lost this share, beyond its noise, since its first few points."""
+    patience: int = 1000
+    """Steps before a running job is judged. A shorter run is judged when it ends."""
+
+    def __post_init__(self) -> None:
+        self._losses, self._next_look = Losses(), self.patience
+        self._updated_step: int | None = None
+        self._has_reported = False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, Update):
+            # Two optimizers in one step are often opponents, whatever their losses are called.
+            self._losses.is_a_game |= record.step == self._updated_step
+            self._updated_step = record.step
+        elif isinstance(record, Scalar) and (curve := self._losses.add(record)):
+            steps = record.step - curve.first.step
+            if steps >= self._next_look and curve.points >= _FEWEST_POINTS_LIVE:
+                self._next_look *= 2
+                yield from self._judge()
+
+    def finish(self) -> Iterator[Finding]:
+        is_long = any(curve.is_long for curve in self._losses.training.values())
+        if is_long and not any(self._losses.should_fall()):
+            yield not_measured(
+                "These losses need not fall, as in a GAN or in reinforcement learning, so their "
+                "progress was not checked."
+            )
+        yield from self._judge()
+
+    def _judge(self) -> Iterator[Finding]:
+        curves = [curve for curve in self._losses.should_fall() if _is_long_enough(curve)]
+        if self._has_reported or not curves or not all(map(self._is_stuck, curves)):
+            return
+        self._has_reported = True
+        curve = max(curves, key=lambda each: each.points)
+        start, now = curve.level(0, 0.02).mean, curve.level(0.7, 1).mean
+        yield Finding(
+            rule=self.name,
+            step=curve.first.step,
+            tag=curve.first.tag,
+            message=f"{curve.first.tag} began at {start:.4g}, and is still at {now:.4g} by step "
+            f"{curve.last.step}.",
+            advice="Check that inputs and labels are paired and that the loss suits the model's "
+            "output, then the learning rate. Try to overfit a single batch.",
+            evidence={"start": start, "now": now, "until": curve.last.step},
+        )
+
+    def _is_stuck(self, curve: Curve) -> bool:
+        start, early, now = curve.level(0, 0.02), curve.level(0.05, 0.3), curve.level(0.7, 1)
+        noise = 2 * math.hypot(early.error, now.error)
+        return (
+            now.mean > (1 - self.fall) * (start.mean - start.error)
+            and early.mean - now.mean < max(self.progress * now.mean, noise)
+            and (noise < _NOISIEST * now.mean or now.mean > start.mean + noise)
+        )
+
+
+def _is_long_enough(curve: Curve) -> bool:
+    """A run that starts from a checkpoint may have done its learning already."""
+    return curve.is_long and curve.first.step <= curve.last.step / 5

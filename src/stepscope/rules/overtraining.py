@@ -1,0 +1,60 @@
+"""Training that goes on after it has stopped helping."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepscope.records import Finding, Record, Scalar
+from stepscope.rules.base import Rule
+from stepscope.rules.curves import Curve, Losses
+
+
+@dataclass
+class Overtraining(Rule):
+    """A validation loss that once fell has gained nothing for most of the run.
+
+    A model that has converged is not broken, so this is no more than information.
+    """
+
+    name: ClassVar[str] = "overtraining"
+    observes = (Scalar,)
+    share: float = 0.6
+    """Of the run so far, how much has been in vain."""
+    patience: int = 10
+    """And at the least, how many evaluations."""
+    gain: float = 0.02
+    """What share of the loss counts as a gain."""
+
+    def __post_init__(self) -> None:
+        self._losses, self._has_reported = Losses(), False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        curve = self._losses.add(record) if isinstance(record, Scalar) else None
+        if (
+            curve
+            and not (self._has_reported or self._losses.is_a_game)
+            and curve.first.tag in self._losses.validation
+            and curve.blocks[-1].step == curve.last.step
+            and (finding := self._judge(curve))
+        ):
+            self._has_reported = True
+            yield finding
+
+    def _judge(self, curve: Curve) -> Finding | None:
+        best = min(block.mean for block in curve.blocks)
+        # Near zero a loss can go on halving to no purpose, so its whole fall is a yardstick too.
+        enough = best + self.gain * max(abs(best), (curve.first.value - best) / 10)
+        index, reached = next(each for each in enumerate(curve.blocks) if each[1].mean <= enough)
+        idle = len(curve.blocks) - 1 - index
+        if not index or idle < max(self.patience, self.share * len(curve.blocks)):
+            return None
+        return Finding(
+            rule=self.name,
+            severity="info",
+            step=reached.step,
+            tag=curve.first.tag,
+            message=f"{curve.first.tag} reached {reached.mean:.4g} at step {reached.step}, and has "
+            f"gained nothing by step {curve.last.step}.",
+            advice="Stop sooner, or lower the learning rate to go further.",
+            evidence={"best": best, "until": curve.last.step},
+        )

@@ -1,0 +1,136 @@
+"""Weights that make learning hard before it has begun."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from stepscope.records import Finding, Input, Record, TensorStats, Units, Update
+from stepscope.rules.base import Rule
+
+_SMALLEST_MATRIX = 16
+_WIDEST_DRAW = 6.5  # deviations; trained weights have longer tails than any fresh draw
+_ADVICE = "Use the framework's default initialisation, or Kaiming's or Xavier's."
+
+
+class _Layer(NamedTuple):
+    units: Units
+    weights: TensorStats
+
+    @property
+    def name(self) -> str:
+        return self.units.layer
+
+    @property
+    def began_at_zero(self) -> bool:
+        return self.weights.update_ratio == math.inf or self.weights.zero_share == 1
+
+    @property
+    def gain(self) -> float:
+        """About how many times larger it makes its input."""
+        return self.weights.std * math.sqrt(self.weights.count / self.units.count)
+
+
+@dataclass
+class PoorInitialization(Rule):
+    """At step 0 a layer's units are all alike, or the signal swells or fades through the layers."""
+
+    name: ClassVar[str] = "poor_initialization"
+    observes = (Input, Units, TensorStats, Update)
+    growth: float = 15.0
+    """How many times its input, or 1, a layer's output may be."""
+    fade: float = 1000.0
+    """How many times the hidden layers together may shrink the signal."""
+
+    def __post_init__(self) -> None:
+        self._units: dict[str, Units] = {}
+        self._weights: dict[str, TensorStats] = {}
+        self._input_size = 1.0
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if record.step:
+            if self._units:
+                yield from self.finish()
+        elif isinstance(record, Input):
+            self._input_size = max(self._input_size, math.hypot(record.mean, record.std))
+        elif isinstance(record, Units):
+            self._units.setdefault(record.layer, record)
+        elif isinstance(record, TensorStats) and record.role == "weight":
+            largest = self._weights.setdefault(record.layer, record)
+            self._weights[record.layer] = record if record.count > largest.count else largest
+
+    def finish(self) -> Iterator[Finding]:
+        units, weights, self._units, self._weights = self._units, self._weights, {}, {}
+        found = (_Layer(each, weights[name]) for name, each in units.items() if name in weights)
+        layers = [
+            layer
+            for layer in found
+            if layer.weights.count >= max(2 * layer.units.count, _SMALLEST_MATRIX)
+            and layer.weights.shard_of is None
+            and not (layer.weights.nan_count or layer.weights.inf_count)
+        ]
+        is_fresh = all(
+            max(each.weights.max, -each.weights.min) <= _WIDEST_DRAW * each.weights.std
+            for each in layers
+            if not each.began_at_zero
+        )
+        finding = self._alike(layers) or (
+            is_fresh and (self._swells(layers) or self._fades(layers))
+        )
+        if finding:
+            yield finding
+
+    def _alike(self, layers: list[_Layer]) -> Finding | None:
+        """One layer at zero is a common trick, as its neighbours tell its units apart."""
+        if layers[1:] and all(layer.began_at_zero for layer in layers):
+            return self._finding(layers[0], "alike", "Every layer's weights begin at zero")
+        for layer in layers[:-1]:
+            weights = layer.weights
+            if layer.units.count > 1 and weights.update_ratio and not layer.began_at_zero:
+                # All that tells them apart may be the first update, which has been made by now.
+                size = math.hypot(weights.mean, weights.std)
+                if weights.std < 0.3 * size and weights.std <= 1.1 * weights.update_ratio * size:
+                    return self._finding(
+                        layer, "alike", f"The weights of {layer.name} are all equal"
+                    )
+        return None
+
+    def _swells(self, layers: list[_Layer]) -> Finding | None:
+        largest = max(layers, key=lambda layer: layer.units.size, default=None)
+        if largest is None or largest.units.size < self.growth * self._input_size:
+            return None
+        before = layers[: layers.index(largest) + 1]
+        strongest = max(layer.gain for layer in before)
+        first = next(layer for layer in before if layer.gain >= strongest / 4)
+        message = (
+            f"The signal grows from {first.name} on, to {largest.units.size:.3g} in {largest.name}"
+        )
+        return self._finding(first, "too_large", message) if strongest > 1.5 else None
+
+    def _fades(self, layers: list[_Layer]) -> Finding | None:
+        """Biases keep an output from reaching zero, so this goes by the weights."""
+        chain: list[_Layer] = []
+        for layer in layers:
+            if layer.began_at_zero or layer.gain > 0.3:
+                chain = []
+                continue
+            chain.append(layer)
+            shrinkage = math.prod(each.gain for each in chain)
+            # A residual path or a normalisation would have brought the outputs back up.
+            faint = all(each.units.size < 0.3 for each in chain) and layer is layers[-1]
+            if faint and shrinkage < 1 / self.fade and len(chain) > 1:
+                message = (
+                    f"From {chain[0].name} on, the weights scale the signal by {shrinkage:.1e}"
+                )
+                return self._finding(chain[0], "too_small", message)
+        return None
+
+    def _finding(self, layer: _Layer, cause: str, message: str) -> Finding:
+        return Finding(
+            rule=self.name,
+            step=0,
+            layer=layer.name,
+            message=f"{message}.",
+            advice=_ADVICE,
+            evidence={"cause": cause, "std": layer.weights.std, "gain": layer.gain},
+        )

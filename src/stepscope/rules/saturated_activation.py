@@ -1,0 +1,42 @@
+"""A tanh or a sigmoid driven into its flat ends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepscope.records import Finding, Record, Units
+from stepscope.rules.base import Rule
+
+_ENOUGH_VALUES = 64
+
+
+@dataclass
+class SaturatedActivation(Rule):
+    """Most of what a layer feeds to a tanh or a sigmoid lies where hardly any gradient passes."""
+
+    name: ClassVar[str] = "saturated_activation"
+    observes = (Units,)
+    at_start: float = 0.5
+    """The share that is too much before any training."""
+    later: float = 0.85
+    """And afterwards, in a hidden layer. A model's last sigmoid is meant to become sure."""
+
+    def __post_init__(self) -> None:
+        self._has_reported = False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if not isinstance(record, Units) or self._has_reported:
+            return
+        limit = self.at_start if record.step == 0 else self.later
+        enough = record.count * record.samples >= _ENOUGH_VALUES
+        if record.is_hidden and enough and record.flat_share > limit:
+            self._has_reported = True
+            yield Finding(
+                rule=self.name,
+                step=record.step,
+                layer=record.layer,
+                message=f"{record.flat_share:.0%} of the output of {record.layer} lies in the flat "
+                f"ends of the {record.activation} after it, where hardly any gradient passes.",
+                advice="Scale down this layer's weights or its input, or normalise its output.",
+                evidence={"share": record.flat_share, "size": record.size},
+            )

@@ -1,0 +1,95 @@
+"""A learning rate that is far from what the weights need."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepscope.records import Finding, Record, Scalar, TensorStats
+from stepscope.rules.base import Rule
+from stepscope.rules.curves import Losses
+
+_SETTLED, _LAST_LOOK = 25, 1000
+
+
+@dataclass
+class UpdateRatio(Rule):
+    """A step changes the typical weight by far too much or too little, and the loss shows it."""
+
+    name: ClassVar[str] = "update_ratio"
+    observes = (Scalar, TensorStats)
+    largest: float = 0.5
+    smallest: float = 1e-4
+
+    def __post_init__(self) -> None:
+        self._losses = Losses()
+        self._look: list[TensorStats] = []
+        self._began_at_zero: set[str] = set()
+        self._ratios: list[tuple[int, float]] = []
+        self._first_size = 0.0
+        self._has_reported = False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if self._has_reported or (
+            self._ratios and record.step - self._ratios[0][0] > 2 * _LAST_LOOK
+        ):
+            return
+        if self._look and record.step != self._look[0].step:
+            yield from self.finish()
+        if isinstance(record, Scalar):
+            self._losses.add(record)
+        elif isinstance(record, TensorStats) and record.update_ratio:
+            if record.update_ratio == math.inf:
+                self._began_at_zero.add(record.tag)
+            elif record.tag not in self._began_at_zero and math.isfinite(record.update_ratio):
+                self._look.append(record)
+
+    def finish(self) -> Iterator[Finding]:
+        look, self._look = self._look, []
+        if look and not self._has_reported:
+            self._ratios.append((look[0].step, _typical(look)))
+            if finding := self._too_large() or self._too_small():
+                self._has_reported = True
+                yield finding
+
+    def _too_large(self) -> Finding | None:
+        large = [each for each in self._ratios[-3:] if each[1] > self.largest]
+        if len(large) < 2 and not any(ratio > 2 * self.largest for _, ratio in large):
+            return None
+        step, ratio = large[0]
+        return self._finding(
+            step, ratio, "too_large", "Lower the learning rate tenfold or more, or warm it up."
+        )
+
+    def _too_small(self) -> Finding | None:
+        (first, _), (step, ratio) = self._ratios[0], self._ratios[-1]
+        if step - first < 4 * _SETTLED or max(each for _, each in self._ratios) > self.smallest:
+            return None
+        if ratio > 2 * self._ratios[-2][1]:  # it is still warming up
+            return None
+        curves = list(self._losses.should_fall())
+        if not curves or any(c.level(0.7, 1).mean < 0.9 * c.level(0, 0.3).mean for c in curves):
+            return None
+        return self._finding(
+            first, ratio, "too_small", "Raise the learning rate, and check its schedule."
+        )
+
+    def _finding(self, step: int, ratio: float, cause: str, advice: str) -> Finding:
+        return Finding(
+            rule=self.name,
+            step=step,
+            message=f"A step changes the weights by {ratio:.2g} times their size, where about a "
+            "thousandth is usual.",
+            advice=advice,
+            evidence={"cause": cause, "ratio": ratio},
+        )
+
+
+def _typical(look: list[TensorStats]) -> float:
+    """The median over weights, not over tensors, so that biases count for little."""
+    ordered = sorted((each.update_ratio or 0.0, each.count) for each in look)
+    remaining = sum(count for _, count in ordered) / 2
+    for ratio, count in ordered:
+        if (remaining := remaining - count) <= 0:
+            return ratio
+    return ordered[-1][0]

@@ -1,0 +1,76 @@
+"""A gradient that fades on its way to the first layers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import log10
+from typing import ClassVar
+
+from stepscope.records import Finding, Record, Update
+from stepscope.rules.base import Rule
+
+_INTERVAL = 5
+_FEWEST_LAYERS = 4
+
+
+@dataclass
+class _Looks:
+    updates: int = 0
+    faded: list[tuple[int, float]] = field(default_factory=list)
+    """Each look in a row at which it had faded: the step, and the ratio."""
+
+
+@dataclass
+class VanishingGradient(Rule):
+    """The first layer's gradient is a tiny share of the largest, having shrunk layer by layer.
+
+    One sudden drop is left alone, since that is what a layer that begins at zero makes.
+    """
+
+    name: ClassVar[str] = "vanishing_gradient"
+    observes = (Update,)
+    ratio: float = 1e-3
+    patience: int = 20
+    """For how many steps."""
+
+    def __post_init__(self) -> None:
+        self._looks: dict[str, _Looks] = {}
+        self._has_reported = False
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if not isinstance(record, Update) or self._has_reported or record.outcome == "skipped":
+            return
+        key = record.parameters[0].tag if record.parameters else ""
+        looks = self._looks.get(key) or self._looks.setdefault(key, _Looks())
+        looks.updates += 1
+        if looks.updates % _INTERVAL != 1:
+            return
+        norms: dict[str, float] = {}
+        for parameter, norm in zip(record.parameters, record.gradient_norms.tolist(), strict=True):
+            if 0 < norm < float("inf"):
+                norms[parameter.layer] = max(norm, norms.get(parameter.layer, 0))
+        if not self._fades([*norms.values()]):
+            looks.faded.clear()
+            return
+        first, largest = next(iter(norms)), max(norms, key=norms.__getitem__)
+        looks.faded.append((record.step, norms[first] / norms[largest]))
+        if (len(looks.faded) - 1) * _INTERVAL >= self.patience:
+            self._has_reported = True
+            step, ratio = looks.faded[0]
+            yield Finding(
+                rule=self.name,
+                step=step,
+                layer=first,
+                message=f"The gradient shrinks from layer to layer, until that of {first} is "
+                f"{ratio:.1e} times that of {largest}.",
+                advice="Add residual connections or normalisation, replace sigmoids with ReLU or "
+                "GELU, or initialise for the activation that you use.",
+                evidence={"ratio": ratio, "largest": largest},
+            )
+
+    def _fades(self, norms: list[float]) -> bool:
+        if len(norms) < _FEWEST_LAYERS or norms[0] > self.ratio * max(norms):
+            return False
+        rises = [log10(b / a) for a, b in pairwise(norms[: norms.index(max(norms)) + 1])]
+        gradual = sum(rises) - max(rises)
+        return gradual > -log10(self.ratio) / 2 and gradual > sum(map(abs, rises)) / 3
