@@ -50,8 +50,8 @@ def log_of_confident_sigmoid(seed, recorder):
 
     model = models.mlp(20, 64, 64, 1)
     batches = data.stream(data.table(seed, classes=2, noise=0.6), 64)
-    optimizer = Adam(model.parameters(), 3e-3)
-    return fit(recorder, model, optimizer, batches, 300, criterion=criterion, log="before")
+    optimizer = Adam(model.parameters(), 5e-3)
+    return fit(recorder, model, optimizer, batches, 400, criterion=criterion, log="before")
 
 
 class Distance(nn.Module):
