@@ -35,6 +35,8 @@ def score(program, folder):
     else:
         losses = json.loads(losses_file(folder).read_text())
         leading = [finding for finding in alarms if finding.caused_by is None]
+        if program.truth.rule == "overtraining":  # it is only ever information
+            leading = leading or [each for each in findings if each.rule == "overtraining"]
         misses = judge_fault(program.truth, losses, leading)
     if program.ranks == 1:
         misses["live"] = disagreement(stepscope.load(str(folder)).findings(), findings)

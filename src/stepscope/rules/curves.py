@@ -28,13 +28,14 @@ class Curve:
 
     def __init__(self, first: Scalar) -> None:
         self.first, self.last = first, first
-        self.points = 0
+        self.points, self.peak = 0, first.value
         self.is_signed = False
         self.blocks: list[Block] = []
         self._width, self._open = 1, 0.0
 
     def add(self, scalar: Scalar) -> None:
         self.last, self.points, self._open = scalar, self.points + 1, self._open + scalar.value
+        self.peak = max(self.peak, scalar.value)
         self.is_signed |= scalar.value < 0
         if self.points % self._width == 0:
             self.blocks.append(Block(scalar.step, self._open / self._width))
@@ -49,6 +50,14 @@ class Curve:
         """Whether there is enough of it to speak of a trend."""
         is_long = self.last.step - self.first.step >= _SHORTEST_RUN
         return (is_long or "epoch" in self.first.tag.lower()) and self.points >= _FEWEST_POINTS
+
+    @property
+    def start(self) -> float:
+        """Where it began, with the benefit of the doubt about a noisy first point."""
+        late = self.blocks[len(self.blocks) // 2 :]
+        noise = _level(late).error * math.sqrt(len(late) * self._width)
+        level = self.level(0, 0.02)
+        return max(level.mean - level.error, self.first.value - 2 * noise)
 
     def level(self, start: float, end: float) -> Level:
         """Between two shares of the curve's length."""

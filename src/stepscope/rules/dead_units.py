@@ -25,7 +25,9 @@ class DeadUnits(Rule):
 
     name: ClassVar[str] = "dead_units"
     observes = (Units,)
-    share: float = 0.9
+    at_start: float = 0.7
+    """The share that is too much before any training."""
+    later: float = 0.85
 
     def __post_init__(self) -> None:
         self._silences: dict[str, _Silence] = {}
@@ -39,7 +41,9 @@ class DeadUnits(Rule):
         if earlier := self._silences.pop(record.layer, None):
             units = earlier.units & silence.units
             silence = _Silence(earlier.since, units, earlier.samples + record.samples)
-        if (share := len(silence.units) / record.examined) < self.share or self._has_reported:
+        share = len(silence.units) / record.examined
+        limit = self.at_start if record.step == 0 else self.later
+        if share < min(limit + 2 / record.examined, 1) or self._has_reported:  # a few may by chance
             return
         if silence.samples < _ENOUGH_SAMPLES:
             self._silences[record.layer] = silence

@@ -87,6 +87,7 @@ class Exploding(Rule):
 
     def __post_init__(self) -> None:
         self._growths: dict[tuple[str, str], _Growth] = {}
+        self._losses = tags.MainLosses()
         self._first: dict[str, Update] = {}
         self._last: Update | None = None
         self._may_wander = self._has_reported = False
@@ -95,7 +96,7 @@ class Exploding(Rule):
         if self._has_reported:
             return
         if isinstance(record, Scalar):
-            is_loss = tags.is_training_loss(record.tag)
+            is_loss = record.tag in self._losses
             self._may_wander |= tags.is_of_a_game(record.tag) or (is_loss and record.value < 0)
             if is_loss:
                 factor = self.factor * (_LEEWAY if self._may_wander else 1)

@@ -57,7 +57,7 @@ class LossNotDecreasing(Rule):
             return
         self._has_reported = True
         curve = max(curves, key=lambda each: each.points)
-        start, now = curve.level(0, 0.02).mean, curve.level(0.7, 1).mean
+        start, now = curve.start, curve.level(0.7, 1).mean
         yield Finding(
             rule=self.name,
             step=curve.first.step,
@@ -70,12 +70,12 @@ class LossNotDecreasing(Rule):
         )
 
     def _is_stuck(self, curve: Curve) -> bool:
-        start, early, now = curve.level(0, 0.02), curve.level(0.05, 0.3), curve.level(0.7, 1)
+        start, early, now = curve.start, curve.level(0.05, 0.3), curve.level(0.7, 1)
         noise = 2 * math.hypot(early.error, now.error)
         return (
-            now.mean > (1 - self.fall) * (start.mean - start.error)
+            now.mean > (1 - self.fall) * start
             and early.mean - now.mean < max(self.progress * now.mean, noise)
-            and (noise < _NOISIEST * now.mean or now.mean > start.mean + noise)
+            and (noise < _NOISIEST * now.mean or now.mean > start + noise)
         )
 
 

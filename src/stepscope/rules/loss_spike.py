@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar
 from stepscope.rules.base import Rule, not_measured
-from stepscope.rules.tags import is_training_loss
+from stepscope.rules.tags import MainLosses, is_of_a_game
 
 _LEVEL_POINTS = 9
 _RECENT, _MEMORY = 100, 500
@@ -79,9 +79,14 @@ class LossSpike(Rule):
 
     def __post_init__(self) -> None:
         self._curves: dict[str, _Curve] = defaultdict(_Curve)
+        self._losses, self._is_a_game = MainLosses(), False
+        self._leading: Finding | None = None
 
     def observe(self, record: Record) -> Iterator[Finding]:
-        if isinstance(record, Scalar) and is_training_loss(record.tag):
+        if not isinstance(record, Scalar):
+            return
+        self._is_a_game = self._is_a_game or is_of_a_game(record.tag)
+        if record.tag in self._losses:
             curve = self._curves[record.tag]
             if math.isfinite(record.value) and not self._still_spiking(curve, record.value):
                 yield from self._judge(curve, record)
@@ -129,9 +134,10 @@ class LossSpike(Rule):
     def _is_spike(self, curve: _Curve, rise: float, recent: list[float]) -> bool:
         erratic = max(recent) > abs(curve.level)
         largest = max(*recent, curve.largest_rise(shrinking=not erratic))
-        # Wobbles on the way down are common, and do not undo all that has been gained.
-        margin = self.margin * (2 if curve.level + rise < curve.first_level else 1)
-        if rise <= max(margin * largest, self.deviations * median(map(abs, recent))):
+        margin, noise = self.margin * (3 if self._is_a_game else 1), median(map(abs, recent))
+        if curve.level + rise < curve.first_level:  # it wobbles, most of all on its way down
+            margin, noise = 1.5 * margin, max(noise, median(map(abs, recent[:_LEVEL_POINTS])))
+        if rise <= max(margin * largest, self.deviations * noise):
             return False
         # A loss that often doubles has a long tail yet to show, but not at several points in a row.
         if not erratic or len(curve.climb) >= _SUSTAINED:
@@ -141,7 +147,9 @@ class LossSpike(Rule):
         return rise > self.margin * max(curve.largest_factor, self.margin) * max(recent)
 
     def _finding(self, first: Scalar, value: float, level: float, largest_rise: float) -> Finding:
-        return Finding(
+        leading = self._leading
+        is_aftershock = leading and abs(first.step - (leading.step or 0)) <= _MAX_SPIKE_POINTS
+        finding = Finding(
             rule=self.name,
             step=first.step,
             tag=first.tag,
@@ -149,4 +157,7 @@ class LossSpike(Rule):
             advice="Check the learning rate and the batch at this step. If the loss does not "
             "come back, resume from an earlier checkpoint, with gradient clipping.",
             evidence={"value": value, "level": level, "largest_earlier_rise": largest_rise},
+            caused_by=leading if is_aftershock else None,
         )
+        self._leading = finding.caused_by or finding
+        return finding

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from stepscope.records import Finding, Input, Record, TensorStats, Units, Update
 from stepscope.rules.base import Rule
 
-_SMALLEST_MATRIX = 16
+_SMALLEST_MATRIX, _NEXT_TO_NOTHING = 16, 0.02
 _WIDEST_DRAW = 6.5  # deviations; trained weights have longer tails than any fresh draw
 _ADVICE = "Use the framework's default initialisation, or Kaiming's or Xavier's."
 
@@ -37,7 +37,7 @@ class PoorInitialization(Rule):
 
     name: ClassVar[str] = "poor_initialization"
     observes = (Input, Units, TensorStats, Update)
-    growth: float = 15.0
+    growth: float = 8.0
     """How many times its input, or 1, a layer's output may be."""
     fade: float = 1000.0
     """How many times the hidden layers together may shrink the signal."""
@@ -105,25 +105,23 @@ class PoorInitialization(Rule):
         message = (
             f"The signal grows from {first.name} on, to {largest.units.size:.3g} in {largest.name}"
         )
-        return self._finding(first, "too_large", message) if strongest > 1.5 else None
+        return self._finding(first, "too_large", message) if strongest > 3 else None
 
     def _fades(self, layers: list[_Layer]) -> Finding | None:
-        """Biases keep an output from reaching zero, so this goes by the weights."""
+        """It must fade all the way out, with no residual path or normalisation to restore it."""
         chain: list[_Layer] = []
         for layer in layers:
+            # A bias keeps an output from fading, but not when the weights pass on next to nothing.
+            follows = chain and layer.units.size < 3 * layer.gain * chain[-1].units.size
             if layer.began_at_zero or layer.gain > 0.3:
                 chain = []
-                continue
-            chain.append(layer)
-            shrinkage = math.prod(each.gain for each in chain)
-            # A residual path or a normalisation would have brought the outputs back up.
-            faint = all(each.units.size < 0.3 for each in chain) and layer is layers[-1]
-            if faint and shrinkage < 1 / self.fade and len(chain) > 1:
-                message = (
-                    f"From {chain[0].name} on, the weights scale the signal by {shrinkage:.1e}"
-                )
-                return self._finding(chain[0], "too_small", message)
-        return None
+            else:
+                chain = [*chain, layer] if follows or layer.gain < _NEXT_TO_NOTHING else [layer]
+        shrinkage = math.prod(layer.gain for layer in chain)
+        if len(chain) < 2 or shrinkage > 1 / self.fade:
+            return None
+        message = f"From {chain[0].name} on, the weights scale the signal by {shrinkage:.1e}"
+        return self._finding(chain[0], "too_small", message)
 
     def _finding(self, layer: _Layer, cause: str, message: str) -> Finding:
         return Finding(

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stepscope.records import Finding, Record, Units
+from stepscope.records import Finding, Record, Scalar, Units
 from stepscope.rules.base import Rule
+from stepscope.rules.curves import Losses
 
 _ENOUGH_VALUES = 64
 
@@ -15,21 +16,23 @@ class SaturatedActivation(Rule):
     """Most of what a layer feeds to a tanh or a sigmoid lies where hardly any gradient passes."""
 
     name: ClassVar[str] = "saturated_activation"
-    observes = (Units,)
+    observes = (Scalar, Units)
     at_start: float = 0.5
     """The share that is too much before any training."""
     later: float = 0.85
-    """And afterwards, in a hidden layer. A model's last sigmoid is meant to become sure."""
+    """And afterwards."""
 
     def __post_init__(self) -> None:
-        self._has_reported = False
+        self._losses, self._has_reported = Losses(), False
 
     def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, Scalar):
+            self._losses.add(record)
         if not isinstance(record, Units) or self._has_reported:
             return
         limit = self.at_start if record.step == 0 else self.later
         enough = record.count * record.samples >= _ENOUGH_VALUES
-        if record.is_hidden and enough and record.flat_share > limit:
+        if enough and record.flat_share > limit and (record.is_hidden or self._is_stuck()):
             self._has_reported = True
             yield Finding(
                 rule=self.name,
@@ -40,3 +43,8 @@ class SaturatedActivation(Rule):
                 advice="Scale down this layer's weights or its input, or normalise its output.",
                 evidence={"share": record.flat_share, "size": record.size},
             )
+
+    def _is_stuck(self) -> bool:
+        """A model's last sigmoid is meant to become sure, but not while it is still wrong."""
+        curves = list(self._losses.should_fall())
+        return bool(curves) and all(each.level(0.9, 1).mean > each.start / 2 for each in curves)

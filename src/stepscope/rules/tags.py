@@ -12,6 +12,8 @@ _NOT_LOSSES = {
 _HELD_OUT = {"dev", "eval", "evaluation", "test", "val", "valid", "validation"}
 
 _TRAINING = {"fit", "learn", "train", "training"}
+_FILLERS = {"avg", "batch", "epoch", "iter", "mean", "running", "step", "total"}
+_PENALTIES = {"aux", "commit", "commitment", "entropy", "kl", "kld", "penalty", "reg", "z"}
 _GAMES = {
     "actor", "adv", "adversarial", "advantage", "critic", "d", "disc", "discriminator", "dis",
     "episode", "episodic", "g", "gan", "gen", "generator", "pi", "policy", "q", "qf", "return",
@@ -42,6 +44,26 @@ def is_of_a_game(tag: str) -> bool:
     """Whether it is a name from a GAN or from reinforcement learning, whose losses wander."""
     words = _words(tag)
     return bool(words & _GAMES) and (is_loss(tag) or bool(words & {"reward", "rewards", "return"}))
+
+
+class MainLosses:
+    """Tells training losses from their terms, such as a KL penalty, which may well rise."""
+
+    def __init__(self) -> None:
+        self._subjects: dict[str, set[str]] = {}
+        self._main: set[str] = set()
+
+    def __contains__(self, tag: str) -> bool:
+        if tag not in self._subjects and is_training_loss(tag):
+            self._subjects[tag] = subject(tag) - _FILLERS
+            self._main = {
+                name
+                for name, words in self._subjects.items()
+                if not (
+                    words & _PENALTIES or any(other < words for other in self._subjects.values())
+                )
+            }
+        return tag in self._main
 
 
 def subject(name: str) -> set[str]:

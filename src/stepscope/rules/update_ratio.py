@@ -53,10 +53,18 @@ class UpdateRatio(Rule):
                 yield finding
 
     def _too_large(self) -> Finding | None:
-        large = [each for each in self._ratios[-3:] if each[1] > self.largest]
+        large = [each for each in self._ratios if each[1] > self.largest]
         if len(large) < 2 and not any(ratio > 2 * self.largest for _, ratio in large):
             return None
         step, ratio = large[0]
+        # A small model may have a long way to go, and get there in a few long strides.
+        curves, waited = list(self._losses.should_fall()), self._ratios[-1][0] - step
+        if curves and not any(
+            curve.peak > (1.15 if ratio > 4 * self.largest else 1.5) * curve.first.value
+            or (waited >= _SETTLED and curve.level(0.7, 1).mean > 0.8 * curve.start)
+            for curve in curves
+        ):
+            return None
         return self._finding(
             step, ratio, "too_large", "Lower the learning rate tenfold or more, or warm it up."
         )

@@ -69,13 +69,18 @@ def activations_of(
             continue
         seen.add(entry)
         sources = [source for source, _ in node.next_functions if source]
-        if sources and (activation := _ACTIVATIONS.get(_operation(type(node).__name__))):
-            source = sources[0]
-            while source not in producers and _operation(type(source).__name__) in _PASSING:
-                source = source.next_functions[0][0]
-            if source in producers and (is_hidden or (node, True) not in seen):
-                yield producers[source], (activation, is_hidden)
+        activation = _ACTIVATIONS.get(_operation(type(node).__name__))
+        layer = producer_of(node, producers) if activation else None
+        if activation and layer is not None and (is_hidden or (node, True) not in seen):
+            yield layer, (activation, is_hidden)
         pending += [(source, is_hidden or node in producers) for source in sources]
+
+
+def producer_of(activation: Any, producers: Mapping[Any, str]) -> str | None:
+    node = activation.next_functions[0][0]
+    while node not in producers and _operation(type(node).__name__) in _PASSING:
+        node = node.next_functions[0][0]
+    return producers.get(node)
 
 
 def _mark(node: Any, key: object) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepscope.frameworks.torch.graph import activations_of
+from stepscope.frameworks.torch.graph import activations_of, producer_of
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.tensors import floats_in, is_plain, named_tensors
 from stepscope.frameworks.torch.transfer import fetch, to_host
@@ -25,6 +25,8 @@ _FLAT_BEYOND = {"tanh": 2.65, "sigmoid": 5.3}  # where the slope is a fiftieth o
 _CONVOLUTIONS = (nn.modules.conv._ConvNd,)
 _CHANNELS_FIRST = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
 _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
+_ACTIVATIONS: dict[type, Activation] = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+_INVERSES = {"tanh": torch.atanh, "sigmoid": torch.logit}
 _SCALE_MATTERS = (nn.Linear, nn.RNNBase, nn.RNNCellBase, *_CONVOLUTIONS)
 
 
@@ -33,6 +35,8 @@ class Signals:
         self.found: dict[tuple[type, str], Signal] = {}
         self._producers: dict[Any, str] = {}
         self._activations: dict[str, tuple[Activation, bool]] = {}
+        self._loose: dict[str, Activation] = {}
+        """Modules that act on no one layer's output, but on a sum, say."""
         self._is_past_the_input = False
 
     def see_layer(self, layer: Layer, args: Any, outputs: list[Tensor]) -> None:
@@ -42,11 +46,16 @@ class Signals:
             given = floats_in(args[:1])
             if given and isinstance(module, _SCALE_MATTERS) and not given[0].grad_fn:
                 self.found[Input, layer.name] = _input(layer.name, given[0])
-        axis = _axis_of_units(module, outputs[0]) if outputs and outputs[0].numel() else None
-        if axis is not None and (node := outputs[0].grad_fn):
+        if not (outputs and outputs[0].numel() and outputs[0].dim() and outputs[0].grad_fn):
+            return
+        output, node = outputs[0].detach(), outputs[0].grad_fn
+        if (axis := _axis_of_units(module, output)) is not None:
             self._producers[node] = layer.name
-            if (Units, layer.name) not in self.found:
-                self.found[Units, layer.name] = self._units(layer.name, outputs[0].detach(), axis)
+            self._activations.update((name, (kind, True)) for name, kind in self._loose.items())
+            self._see_units(layer.name, output, axis, None)
+        elif (kind := _ACTIVATIONS.get(type(module))) and not producer_of(node, self._producers):
+            self._loose[layer.name], self._activations[layer.name] = kind, (kind, False)
+            self._see_units(layer.name, output, 1 if output.dim() > 3 else output.dim() - 1, kind)
 
     def see_end(self, model: Layer, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
         producers, self._producers = self._producers, {}
@@ -55,12 +64,15 @@ class Signals:
             if is_plain(tensor) and tensor.layout is torch.strided and not tensor.grad_fn:
                 self.found[Batch, tag] = _batch(tag, tensor)
 
-    def _units(self, layer: str, output: Tensor, axis: int) -> Signal:
+    def _see_units(self, layer: str, output: Tensor, axis: int, applied: str | None) -> None:
         """Taken now, since an activation may overwrite the output. Which one is known later."""
+        if (Units, layer) in self.found:
+            return
         count, others = output.shape[axis], [each for each in range(output.dim()) if each != axis]
         samples, activations = output.numel() // count, self._activations
         peaks = fetch((output.amax(others) if others else output)[:_MAX_UNITS])
-        sample = to_host(_sample(output).float())
+        values = _sample(output).float()
+        sample = to_host(_INVERSES[applied](values) if applied in _INVERSES else values)
 
         def record(step: int, wall_time: float) -> Units:
             activation, is_hidden = activations.get(layer, (None, False))
@@ -74,7 +86,7 @@ class Signals:
                 flat_share=float(np.mean(sizes > _FLAT_BEYOND.get(activation or "", np.inf))),
             )
 
-        return record
+        self.found[Units, layer] = record
 
 
 def records(signals: dict[tuple[type, str], Signal], step: int, time: float) -> Iterator[Record]:
@@ -89,7 +101,7 @@ def _only_holds(module: nn.Module) -> bool:
 
 def _axis_of_units(module: nn.Module, output: Tensor) -> int | None:
     if isinstance(module, _CHANNELS_LAST):
-        return output.dim() - 1 if output.dim() else None
+        return output.dim() - 1
     if isinstance(module, _CONVOLUTIONS):
         return output.dim() - len(module.kernel_size) - 1
     return 1 if isinstance(module, _CHANNELS_FIRST) and output.dim() > 1 else None
