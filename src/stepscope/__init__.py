@@ -19,6 +19,7 @@ __all__ = [
     "Rule",
     "Run",
     "StepscopeError",
+    "StopTraining",
     "SummaryWriter",
     "check",
     "load",
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from stepscope.api.recording import start
     from stepscope.api.summary_writer import SummaryWriter
     from stepscope.api.syncing import sync
-    from stepscope.errors import StepscopeError
+    from stepscope.errors import StepscopeError, StopTraining
     from stepscope.frameworks.arrays import norms
     from stepscope.read.run import Run
     from stepscope.record.collection import Collection
@@ -51,6 +52,7 @@ else:
         "Rule": "rules",
         "Run": "read.run",
         "StepscopeError": "errors",
+        "StopTraining": "errors",
         "SummaryWriter": "api.summary_writer",
         "check": "api.checking",
         "load": "api.reading",

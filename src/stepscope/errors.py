@@ -1,5 +1,10 @@
 """Errors that a user can act on. Each message says what failed, where, and what to do next."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepscope.records import Finding
+
 
 class StepscopeError(Exception):
     """The base of every error that stepscope raises about a run or its storage."""
@@ -23,6 +28,15 @@ class FormatError(StepscopeError, ValueError):
 
 class NewerFormatError(FormatError):
     """A run was written by a later release."""
+
+
+class StopTraining(Exception):
+    """Raised in the training loop, between two steps, when ``on_finding`` asks for a stop."""
+
+    def __init__(self, finding: "Finding | None" = None) -> None:
+        super().__init__(finding)
+        self.finding = finding
+        """What it was stopped for, on whichever rank that was found."""
 
 
 def describe(error: BaseException) -> str:

@@ -78,6 +78,15 @@ def test_a_failure_in_capture_is_recorded_and_training_goes_on(job, tmp_path, mo
 
 
 @EVERY_JOB
+def test_a_requested_stop_leaves_the_loop_and_closes_the_run(job, tmp_path):
+    with pytest.raises(stepscope.StopTraining, match="non_finite  step 4"):
+        job(Problem(5000, nan_at=4), tmp_path, on_finding="stop")
+    assert stepscope.load(tmp_path).error.startswith("StopTraining")
+    assert "Could not record what" not in not_measured(tmp_path)
+    assert not [thread for thread in threading.enumerate() if "stepscope" in thread.name]
+
+
+@EVERY_JOB
 def test_the_switch_turns_it_off(job, tmp_path, monkeypatch):
     monkeypatch.setenv("STEPSCOPE_DISABLED", "1")
     job(Problem(2), tmp_path / "run")

@@ -1,5 +1,6 @@
 """``stepscope.start``."""
 
+import json
 import os
 import time
 from dataclasses import replace
@@ -17,8 +18,10 @@ from stepscope.formats.manifest import Manifest
 from stepscope.formats.plain import plain
 from stepscope.formats.process import this_process
 from stepscope.frameworks import InstalledFrameworks
+from stepscope.frameworks.board import next_board
 from stepscope.frameworks.ranks import Rank, this_rank
 from stepscope.notices import notify
+from stepscope.record.actions import OnFinding, may_stop, redact, resolve_actions
 from stepscope.record.collection import Collections, choices, resolve_collections
 from stepscope.record.recorder import Recorder
 from stepscope.record.values import as_step
@@ -37,6 +40,7 @@ def start(
     resume: bool = False,
     collections: Collections | None = None,
     rules: Rules | None = None,
+    on_finding: OnFinding | None = None,
     ranks: Literal["one", "all"] = "one",
 ) -> Recorder:
     """Begin recording a run, or a new attempt at an existing one.
@@ -49,6 +53,8 @@ def start(
         resume: Count on from the run's last step. ``step`` takes precedence.
         collections: Tensors to capture as well, each a ``Collection`` or the name of a role.
         rules: The rules to run while training, in place of the default ones.
+        on_finding: What to do about a finding: ``"print"`` (the default), ``"stop"``, a webhook's
+            URL or a function. Or a list of those, or a mapping to them from severities and rules.
         ranks: Whose scalars and tensors a distributed job keeps. Every rank's health is recorded.
     """
     if is_disabled():
@@ -58,6 +64,8 @@ def start(
         raise TypeError(f"config must be a mapping, not {type(config).__name__}.")
     step = None if step is None else as_step(step)
     wanted, live_rules = resolve_collections(collections), resolve_rules(rules)
+    routes = resolve_actions(on_finding, [rule.name for rule in live_rules])
+    settings = json.loads(redact(routes, json.dumps(settings)))
     rank = this_rank()
     logs = "all" in choices("choice of ranks", [ranks], ("one", "all")) or rank.number == 0
     store = open_for_reading(_new_run_path(rank) if uri is None else uri)
@@ -74,7 +82,9 @@ def start(
         config=settings,
     )
     make = partial(Writer, collections=wanted, logs=logs)
-    writer = with_outbox(store, lambda outbox: make(outbox, manifest, live_rules))
+    board = next_board() if rank.world_size > 1 and may_stop(routes) else None
+    lead = partial(make, routes=routes, find_board=board)
+    writer = with_outbox(store, lambda outbox: lead(outbox, manifest, live_rules))
     place = store.root if isinstance(store, LocalStore) else store.uri
 
     def writer_for_child(step: int) -> Writer:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import keras
 
 from stepscope.callbacks.recording import Recording, Target
+from stepscope.errors import StopTraining
 from stepscope.frameworks.keras.fit import Fit, iterations
 
 _Logs: TypeAlias = Mapping[str, Any] | None
@@ -27,7 +28,12 @@ class Keras(keras.callbacks.Callback):
         self._recording.run(self._follow)
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
-        self._recording.run(self._batch_ended, logs or {})
+        try:
+            self._recording.run(self._batch_ended, logs or {})
+            self._recording.step_ended()
+        except StopTraining:
+            self._let_go()
+            raise
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         named = {"epoch_loss" if tag == "loss" else tag: each for tag, each in (logs or {}).items()}

@@ -74,6 +74,7 @@ class Lightning(Callback):
         self._of_each_step = tags = self._log_news(trainer)
         if losses and not any(is_loss(tag) and not is_held_out(tag) for tag in tags):
             self._recording.log({"loss": sum(losses[1:], losses[0])})
+        self._recording.step_ended()
 
     def _log_news(self, trainer: Any) -> list[str]:
         """Lightning goes on showing last values: an epoch's as the same tensor, a step's anew."""

@@ -1,10 +1,13 @@
 """The recorder behind a callback."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from stepscope.api.recording import start
+from stepscope.errors import StopTraining
+from stepscope.record.actions import resolve_actions
 from stepscope.record.collection import resolve_collections
 from stepscope.record.guard import Guard
 from stepscope.record.recorder import Recorder
@@ -24,6 +27,7 @@ class Recording:
         self._target, self._options = target, dict(options)
         if "collections" in options:
             self._options["collections"] = resolve_collections(options["collections"])
+        resolve_actions(options.get("on_finding"), None)
         self.recorder = target if isinstance(target, Recorder) else None
         self._guard: Guard | None = None
 
@@ -50,11 +54,19 @@ class Recording:
     def run(self, action: Callable[..., object], *args: Any) -> None:
         """Do some recording. If it fails, training goes on."""
         if self._guard:
-            self._guard.run(action, *args)
+            with self._ending_on_stop():
+                self._guard.run(action, *args)
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         if self.recorder and self._guard and values:
-            self.recorder.log(values, step)
+            with self._ending_on_stop():
+                self.recorder.log(values, step)
+
+    def step_ended(self) -> None:
+        """Here, and not from deep inside the framework, is the place to stop."""
+        if writer := self.writer:
+            with self._ending_on_stop():
+                writer.stop.check(writer.clock.step)
 
     def end(self, error: BaseException | None) -> None:
         self._guard = None
@@ -63,4 +75,16 @@ class Recording:
 
     def __getstate__(self) -> dict[str, Any]:
         # Frameworks pickle their callbacks, to save a model or to start a rank.
-        return vars(self) | {"_guard": None}
+        options = dict(self._options)
+        if self.recorder:  # then it is to save a model, which must not hold a webhook's URL
+            options.pop("on_finding", None)
+        return vars(self) | {"_guard": None, "_options": options}
+
+    @contextmanager
+    def _ending_on_stop(self) -> Iterator[None]:
+        """Few frameworks tell their callbacks of an exception."""
+        try:
+            yield
+        except StopTraining as stop:
+            self.end(stop)
+            raise

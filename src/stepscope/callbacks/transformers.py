@@ -33,6 +33,7 @@ class Transformers(TrainerCallback):
         self._unhook()
         losses, self._losses = self._losses, []
         self._recording.run(self._log_loss, losses, args)
+        self._recording.step_ended()
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         logs = parts.get("logs") or {}

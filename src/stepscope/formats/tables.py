@@ -124,7 +124,7 @@ def _encode_rows(kind: type, records: Sequence[Any]) -> bytes:
 
 def _decode_row(kind: type, row: dict[str, Any]) -> Row:
     if kind is Finding:
-        return _finding(row | {name: json.loads(row[name] or "null") for name in _JSON_COLUMNS})
+        return finding_from(row | {name: json.loads(row[name] or "null") for name in _JSON_COLUMNS})
     row |= {name: tuple(value) for name, value in row.items() if isinstance(value, list)}
     if kind is Capture:
         reductions = json.loads(row.pop("reductions"))
@@ -133,7 +133,8 @@ def _decode_row(kind: type, row: dict[str, Any]) -> Row:
     return record
 
 
-def _finding(fields: Mapping[str, Any]) -> Finding:
+def finding_from(fields: Mapping[str, Any]) -> Finding:
+    """The finding that was made into this JSON object, but for its ``run``."""
     known = {name: fields[name] for name in _TABLES[Finding][1]}
     cause = known.pop("caused_by")
-    return Finding(**known, caused_by=cause and _finding(cause))
+    return Finding(**known, caused_by=cause and finding_from(cause))

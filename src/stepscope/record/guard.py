@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from stepscope.errors import describe
+from stepscope.errors import StopTraining, describe
 from stepscope.record.gaps import Gaps
 
 T = TypeVar("T")
@@ -20,6 +20,8 @@ class Guard:
         if self.on:
             try:
                 return action(*args)
+            except StopTraining:
+                raise
             except Exception as error:
                 self.fail(error)
         return None

@@ -59,19 +59,24 @@ class Recorder:
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers and ``stepscope.media`` by tag, under the current step or the one given.
 
-        This never raises. A bad value is reported once and left out, and the others are kept.
+        A bad value is reported once and left out, and the others are kept. Nothing is raised but
+        a ``StopTraining`` that ``on_finding`` asked for.
         """
         if writer := self._open_writer():
             try:
                 self._log(writer, values, step)
             except Exception as error:
                 writer.gaps.report("a call to log()", describe(error))
+            if not (self._watchers and writer.clock.follows_optimizer):
+                writer.stop.check(writer.clock.step)
+            elif writer.stop.alone:  # no hook fires for a compiled step that a loss scaler skips
+                writer.stop.check(writer.clock.step - 2)
 
     def log_update(self, parameters: object, gradients: object = None) -> None:
         """Count one optimizer step of JAX or of a ``GradientTape`` loop, and record its health.
 
         Pass the parameters as the step left them (a pytree, a Keras model or a list of variables)
-        and their gradients, or ``stepscope.norms`` of those. Then ``log``. This never raises.
+        and their gradients, or ``stepscope.norms`` of those. Then ``log``. It raises as that does.
         """
         if writer := self._open_writer():
             try:
@@ -79,6 +84,7 @@ class Recorder:
                 self._observer.update(parameters, gradients)
             except Exception as error:
                 writer.gaps.report("a call to log_update()", describe(error))
+            writer.stop.check(writer.clock.step - 1)  # in a loop that logs, log() gets there first
 
     def save_tensor(
         self, name: str, value: object, step: int | None = None, *, mode: Mode = "train"

@@ -1,5 +1,6 @@
 """A background thread behind a bounded queue."""
 
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -18,6 +19,8 @@ PATIENCE = 2.0
 TIMEOUT = 30.0
 """Seconds that ``flush`` and ``stop`` wait for a disk that does not answer."""
 
+_SLOWING = 1.05
+
 
 class Worker(Generic[T]):
     """Calls ``handle(items, urgent)`` with whatever was put, once a second and on request.
@@ -27,8 +30,15 @@ class Worker(Generic[T]):
     """
 
     def __init__(
-        self, handle: Callable[[list[T], bool], None], finish: Callable[[], None], place: str
+        self,
+        handle: Callable[[list[T], bool], None],
+        finish: Callable[[], None],
+        place: str,
+        *,
+        first_interval: float = math.inf,
     ) -> None:
+        """After a shorter ``first_interval``, the rounds slow down to their usual pace."""
+        self._interval = first_interval
         self._handle, self._finish, self._place = handle, finish, place
         self._pid = os.getpid()
         # Reentrant, because a signal handler may log or close while its own thread is in put().
@@ -92,7 +102,8 @@ class Worker(Generic[T]):
         stopping = False
         while not stopping:
             with self._lock:
-                self._changed.wait_for(self._has_work, INTERVAL)
+                self._changed.wait_for(self._has_work, min(self._interval, INTERVAL))
+                self._interval *= _SLOWING
                 items, self._items, self._size, self._stuck = self._items, [], 0, False
                 request, stopping = self._requests, self._stopping
                 self._changed.notify_all()

@@ -1,5 +1,6 @@
 """What the background thread does: store records, run the rules, keep the heartbeat."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -11,12 +12,14 @@ from stepscope.formats import hparams, layout, tables, tfevents
 from stepscope.formats import manifest as manifests
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.plain import text
-from stepscope.notices import notify
+from stepscope.record.actions import Actions, Route, may_stop, redact
 from stepscope.record.captures import Captures
 from stepscope.record.clock import StepClock
 from stepscope.record.collection import Collection
 from stepscope.record.gaps import Gaps
+from stepscope.record.stop import Stop
 from stepscope.record.tensor_queue import TensorQueue
+from stepscope.record.vote import Board, Vote
 from stepscope.record.worker import Worker
 from stepscope.records import Capture, Finding, Media, Record
 from stepscope.rules import Rule
@@ -32,6 +35,7 @@ Pending: TypeAlias = Callable[[], Iterable[Record | Media | Capture]]
 HEARTBEAT = 5.0
 RECORD_BYTES = 256
 
+_EAGER_INTERVAL = 0.01  # a short job would be over before its first finding could stop it
 _ALL = "all of the run"
 _MAX_ERROR, _MAX_TRACEBACK = 1000, 16_000
 
@@ -53,6 +57,8 @@ class Writer:
         *,
         leads: bool = True,
         logs: bool = True,
+        routes: Sequence[Route] = (),
+        find_board: Callable[[], Board | None] | None = None,
     ) -> None:
         self.clock = StepClock(manifest.first_step)
         self.gaps = Gaps(self.clock, manifest.rank)
@@ -74,7 +80,11 @@ class Writer:
         if leads:
             self._begin_attempt()
         outbox.start()
-        self._worker = Worker(self._round, self._finish, outbox.uri)
+        self.stop, self._routes = Stop(alone=self.rank is None), routes
+        self._actions = Actions(routes, outbox.uri, manifest.rank, self.stop)
+        self._vote = find_board and Vote(self.stop, find_board, manifest.rank, manifest.world_size)
+        interval = _EAGER_INTERVAL if may_stop(routes) else math.inf
+        self._worker = Worker(self._round, self._finish, outbox.uri, first_interval=interval)
         if collections:  # the last step may be captured at exit, when no thread can start
             self._tensors.open()
 
@@ -86,12 +96,16 @@ class Writer:
     def flush(self) -> None:
         self._tensors.flush()
         self._worker.flush()
+        self._actions.flush()
 
     def close(self, error: BaseException | None) -> None:
         self._error = error
+        if self._vote:
+            self._vote.close()
         self._tensors.close()
         self._worker.stop()
         self._outbox.close()
+        self._actions.close()
 
     def _submit_captures(self, records: list[Capture | Media]) -> None:
         self.submit(lambda: records, 2 * len(records))
@@ -128,9 +142,9 @@ class Writer:
         self._outbox.seal()
         self._manifest.status = "failed" if self._error else "finished"
         if self._error:
-            self._manifest.error = text(describe(self._error))[:_MAX_ERROR]
+            self._manifest.error = text(redact(self._routes, describe(self._error)))[:_MAX_ERROR]
             lines = traceback.format_exception(self._error)
-            self._manifest.traceback = text("".join(lines))[-_MAX_TRACEBACK:]
+            self._manifest.traceback = text(redact(self._routes, "".join(lines)))[-_MAX_TRACEBACK:]
             self._error = None  # its frames hold the job's tensors
         if self._outbox.unwritten:
             self._manifest.traceback = None  # the little room that is left is for the gaps
@@ -162,9 +176,7 @@ class Writer:
         if findings := [on_rank(each, self.rank) for each in findings if each.rule != NOT_MEASURED]:
             self._store(findings)
             for finding in findings:
-                # What is wrong with the model is found by every rank alike.
-                if not self.rank or finding.severity == "critical":
-                    notify(finding)
+                self._actions.take(finding)
 
     def _rule_failed(self, rule: str, why: str) -> None:
         self.gaps.report(f"the findings of {rule}", why)

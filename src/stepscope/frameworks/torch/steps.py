@@ -92,12 +92,14 @@ class Steps:
         ahead = not self._counting_optimizer and self._clock.step_is_over and unlogged
         return self._clock.step + bool(ahead)
 
-    def begin_work(self) -> Work:
+    def begin_work(self, *, may_stop: bool = False) -> Work:
         """Training work was seen. First end the step before it, if no optimizer hook has."""
         optimizer = self._counting_optimizer
         if self.work and self.work.backward_passes and (outcome := self._unannounced(self.work)):
             self._end_update(optimizer, outcome)
         if optimizer:
+            if may_stop and self._clock.step_is_over:
+                self._writer.stop.check(self._clock.step)
             self._clock.begin_step()
         if self.work is None:
             self.work = Work(self._clock.logs)
@@ -128,6 +130,8 @@ class Steps:
             if _has_closure(args, kwargs) and (measurement := self._measuring[optimizer]):
                 self._guards.norms.run(self._take_gradients, measurement)
             self._guards.steps.run(self._end_update, optimizer, "applied")
+            if optimizer is self._counting_optimizer:  # for loops whose forward pass is not seen
+                self._writer.stop.check(self._clock.step - 1)
 
     def _begin_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         if optimizer in self._resting:

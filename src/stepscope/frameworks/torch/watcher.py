@@ -79,7 +79,7 @@ class TorchWatcher:
             call = Pass(self, detailed=False)
             call.backward_began = True
             return call
-        work = self._steps.begin_work() if training else self._steps.work
+        work = self._steps.begin_work(may_stop=True) if training else self._steps.work
         due = schedule.is_due(self._steps.done) and not (work and work.backward_passes)
         return Pass(self, detailed=due)
 
