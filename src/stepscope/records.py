@@ -15,6 +15,7 @@ __all__ = [
     "Finding",
     "Flag",
     "Gap",
+    "Heartbeat",
     "HistogramData",
     "ImageData",
     "Input",
@@ -209,6 +210,23 @@ class Units:
 
 
 @dataclass(frozen=True, slots=True)
+class Heartbeat:
+    """The process is alive, but for ``idle`` seconds has had no step, no pass and no ``log``.
+
+    These come only in a pause that is longer than a second and than the ``longest_pause`` before
+    it, each time it has grown by a tenth. The training thread's ``stack`` has a line for each
+    frame, outermost first, and ``user_frame`` is the last of them that is in no library.
+    """
+
+    step: int
+    wall_time: float
+    idle: float
+    longest_pause: float
+    stack: str
+    user_frame: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Gap:
     """Something that should have been recorded was not, from ``step`` on."""
 
@@ -306,7 +324,7 @@ class Capture:
         return tensor_name(self.role, self.tag)
 
 
-Record: TypeAlias = Scalar | Update | TensorStats | NonFinite | Batch | Input | Units
+Record: TypeAlias = Scalar | Update | TensorStats | NonFinite | Batch | Input | Units | Heartbeat
 """What a rule observes. Later releases add members, so ignore the ones you do not know."""
 
 

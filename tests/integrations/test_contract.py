@@ -8,6 +8,7 @@ from numpy.linalg import norm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stepscope
+from stepscope.record import worker
 from stepscope.record.captures import Captures
 from tests.helpers import not_measured, points, problems
 from tests.integrations import jobs
@@ -78,9 +79,10 @@ def test_a_failure_in_capture_is_recorded_and_training_goes_on(job, tmp_path, mo
 
 
 @EVERY_JOB
-def test_a_requested_stop_leaves_the_loop_and_closes_the_run(job, tmp_path):
+def test_a_requested_stop_leaves_the_loop_and_closes_the_run(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "CAPACITY", 20_000)  # so that the job cannot outrun the rules
     with pytest.raises(stepscope.StopTraining, match="non_finite  step 4"):
-        job(Problem(5000, nan_at=4), tmp_path, on_finding="stop")
+        job(Problem(200, nan_at=4), tmp_path, on_finding="stop")
     assert stepscope.load(tmp_path).error.startswith("StopTraining")
     assert "Could not record what" not in not_measured(tmp_path)
     assert not [thread for thread in threading.enumerate() if "stepscope" in thread.name]

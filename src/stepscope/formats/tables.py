@@ -16,15 +16,17 @@ from stepscope.records import (
     Batch,
     Capture,
     Finding,
+    Heartbeat,
     Input,
     NonFinite,
     Parameter,
+    Record,
     TensorStats,
     Units,
     Update,
 )
 
-Row: TypeAlias = UpdateBlock | TensorStats | NonFinite | Batch | Input | Units | Capture | Finding
+Row: TypeAlias = UpdateBlock | Record | Capture | Finding
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 
@@ -60,6 +62,11 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["count", "samples", "examined"], _INT)
         | dict.fromkeys(["size", "flat_share"], _FLOAT)
         | {"is_hidden": pa.bool_(), "silent": pa.list_(_INT)},
+    ),
+    Heartbeat: (
+        "heartbeats",
+        {"step": _INT, "stack": _TEXT, "user_frame": _TEXT}
+        | dict.fromkeys(["wall_time", "idle", "longest_pause"], _FLOAT),
     ),
     Capture: (
         "captures",

@@ -10,7 +10,7 @@ from stepscope.formats.layout import rank_prefix
 from stepscope.read.contents import RunContents
 from stepscope.read.series import Series
 from stepscope.read.shards import Pooled
-from stepscope.records import Batch, Input, NonFinite, Record, Scalar, Units
+from stepscope.records import Batch, Heartbeat, Input, NonFinite, Record, Scalar, Units
 
 _BATCH = 1 << 16
 
@@ -18,7 +18,7 @@ _BATCH = 1 << 16
 def records(run: RunContents, rank: int, measured: list[Pooled]) -> Iterator[Record]:
     # A writer's clock always advances. Within one moment, merge keeps the order given here.
     streams: list[Iterator[Record]] = [
-        *(_rows(measured, kind) for kind in (NonFinite, Batch, Input, Units)),
+        *(_rows(measured, kind) for kind in (NonFinite, Batch, Input, Units, Heartbeat)),
         *(chain.from_iterable(blocks) for each in measured for blocks in each.updates()),
         chain.from_iterable(each.stats() for each in measured),
         _scalars(run, rank),

@@ -12,6 +12,7 @@ from stepscope.record.stop import Stop
 from stepscope.record.webhook import Webhook, WebhookError
 from stepscope.records import SEVERITIES, Finding
 from stepscope.rules.diagnosis import of_run
+from stepscope.rules.stalled import Stalled
 
 Callback: TypeAlias = Callable[[Finding], object]
 Action: TypeAlias = str | Callback
@@ -101,7 +102,8 @@ class Actions:
         return courier
 
     def _print(self, finding: Finding) -> None:
-        if not self._rank or finding.severity == "critical":
+        # Each rank of a stalled job is somewhere of its own.
+        if not self._rank or finding.severity == "critical" or finding.rule == Stalled.name:
             notify(finding)
 
     def _request_stop(self, finding: Finding) -> None:

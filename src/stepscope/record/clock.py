@@ -1,5 +1,6 @@
 """Which step it is. ``docs/recording.md`` states these rules for users."""
 
+import threading
 import time
 from collections.abc import Collection
 
@@ -14,6 +15,10 @@ class StepClock:
         self.own_counters: set[str] = set()
         """Tags that were logged against something other than the run's step, such as an epoch."""
         self.logs = 0
+        self.passes = 0
+        """Goes up while a watched model runs, in training or not."""
+        self.thread = threading.get_ident()
+        """The one that last ended a step, or logged if there is no optimizer."""
         self.follows_optimizer = False
         self.step_is_over = False
         self._logged_at: dict[str, int] = {}
@@ -33,12 +38,13 @@ class StepClock:
         return self.step
 
     def end_step(self) -> None:
-        self.step_is_over = True
+        self.step_is_over, self.thread = True, threading.get_ident()
 
     def place(self, tags: Collection[str], step: int | None) -> int:
         """The step under which a call to ``log`` files these tags."""
         self.logs += 1
         if not self.follows_optimizer:
+            self.thread = threading.get_ident()
             self._follow_log(tags, step)
         if step is not None and step != self.step:
             self.own_counters.update(tags)

@@ -17,6 +17,7 @@ from stepscope.record.captures import Captures
 from stepscope.record.clock import StepClock
 from stepscope.record.collection import Collection
 from stepscope.record.gaps import Gaps
+from stepscope.record.pulse import Pulse
 from stepscope.record.stop import Stop
 from stepscope.record.tensor_queue import TensorQueue
 from stepscope.record.vote import Board, Vote
@@ -74,6 +75,7 @@ class Writer:
             collections, self._tensors, self.clock, self.gaps, only_shards=not logs
         )
         self._diagnosis = Diagnosis(rules, self._rule_failed)
+        self._pulse = Pulse(self.clock)
         self._error: BaseException | None = None
         self._has_dropped = False
         self._news: object = None
@@ -127,6 +129,8 @@ class Writer:
                 records.extend(pending())
             except Exception as error:
                 self.gaps.report("some measurements", describe(error))
+        if self._leads:
+            self._guard(lambda: records.extend(self._pulse.take()))
         self.captures.review(final=False)
         # The manifest goes first: after a kill, no stored step may lie beyond its last step.
         if records or urgent or time.time() - self._manifest.heartbeat >= HEARTBEAT:

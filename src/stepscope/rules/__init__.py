@@ -4,8 +4,9 @@ from stepscope.rules.base import Rule
 from stepscope.rules.loss_spike import LossSpike
 from stepscope.rules.non_finite import NonFiniteRule
 from stepscope.rules.not_updating import NotUpdating
+from stepscope.rules.stalled import Stalled
 
-__all__ = ["LossSpike", "NonFiniteRule", "NotUpdating", "Rule", "default_rules"]
+__all__ = ["LossSpike", "NonFiniteRule", "NotUpdating", "Rule", "Stalled", "default_rules"]
 
 
 def default_rules() -> list[Rule]:
@@ -14,4 +15,5 @@ def default_rules() -> list[Rule]:
         NonFiniteRule(),
         LossSpike(),
         NotUpdating(),
+        Stalled(),
     ]

@@ -19,11 +19,14 @@ from torch.utils.hooks import RemovableHandle
 from stepscope.frameworks.torch.eager import is_eager
 from stepscope.frameworks.torch.kinds import Layer, is_altered
 from stepscope.frameworks.torch.passes import Listener, Pass
+from stepscope.record.clock import StepClock
 
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
 class PassListener(Listener, Protocol):
+    clock: StepClock
+
     def forward_began(self, *, training: bool) -> Pass: ...
 
     def forward_ended(self, call: Pass, *, training: bool) -> None: ...
@@ -83,6 +86,7 @@ class LayerHooks:
         if not is_eager():
             return
         if current.call is None:
+            self._listener.clock.passes += 1
             if not torch.is_grad_enabled() or self._pid != os.getpid():
                 return
             current.training = module.training

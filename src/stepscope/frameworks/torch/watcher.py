@@ -29,7 +29,7 @@ class TorchWatcher:
     def __init__(self, writer: Writer) -> None:
         self.gaps, self.guards = writer.gaps, Guards(writer.gaps)
         self.guards.collections.on = bool(writer.captures)
-        self._writer = writer
+        self._writer, self.clock = writer, writer.clock
         self._inventory = Inventory()
         self._steps = Steps(writer, self._inventory, self.guards, self._step_ended)
         self._layer_hooks: LayerHooks | None = None

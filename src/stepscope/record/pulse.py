@@ -1,0 +1,53 @@
+"""Noticing, from the background thread, that the training thread is getting nowhere."""
+
+import sys
+import time
+from types import CodeType, FrameType
+
+from stepscope.record.clock import StepClock
+from stepscope.record.stacks import is_users, outwards, place_of
+from stepscope.records import Heartbeat
+
+_FIRST_BEAT, _GROWTH = 1.0, 1.1
+_LONGEST_ROUND = 10.0  # beyond that the whole process stood still, as on a laptop that slept
+_MAX_FRAMES = 100
+
+
+class Pulse:
+    def __init__(self, clock: StepClock) -> None:
+        self._clock = clock
+        self._progress: object = None
+        self._time = time.monotonic()
+        self._idle = self._longest = self._next_beat = 0.0
+        self._program: CodeType | None = None
+        """The script or the notebook's cell that was running when progress was last seen."""
+
+    def take(self) -> list[Heartbeat]:
+        """Called at each round. A job that keeps to its own pace has nothing to store."""
+        clock, before, self._time = self._clock, self._time, time.monotonic()
+        if clock.last_step is None:  # preparing the data may take any time at all
+            return []
+        frames = [*outwards(sys._current_frames().get(clock.thread))]
+        own = [*filter(is_users, frames)]
+        progress = clock.step, clock.step_is_over, clock.logs, clock.passes
+        if progress != self._progress:
+            self._progress, self._program = progress, own[-1].f_code if own else None
+            self._longest, self._idle = max(self._longest, self._idle), 0.0
+            self._next_beat = max(self._longest, _FIRST_BEAT)
+        elif not self._is_resting(frames):
+            self._idle += min(self._time - before, _LONGEST_ROUND)
+        if self._idle < self._next_beat:
+            return []
+        self._next_beat = self._idle * _GROWTH
+        stack = "\n".join(map(place_of, reversed(frames[:_MAX_FRAMES])))
+        where = place_of(own[0]) if own else None
+        return [Heartbeat(clock.step, time.time(), self._idle, self._longest, stack, where)]
+
+    def _is_resting(self, frames: list[FrameType]) -> bool:
+        """Whether the code that trained has returned, or is in a debugger."""
+        if not frames or any(frame.f_globals.get("__name__") == "bdb" for frame in frames):
+            return True
+        if self._program:
+            return all(frame.f_code is not self._program for frame in frames)
+        # Either the cell had ended already, or the whole job is an installed package.
+        return hasattr(sys, "ps1") or "ipykernel" in sys.modules

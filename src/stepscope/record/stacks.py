@@ -1,0 +1,36 @@
+"""Telling the user's own code from the libraries that it calls."""
+
+import os
+import sysconfig
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from pathlib import Path
+from types import FrameType
+
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def is_users(frame: FrameType) -> bool:
+    return _is_users_file(frame.f_code.co_filename)
+
+
+def place_of(frame: FrameType) -> str:
+    """Such as ``train.py:41 in main``. The line's text is left out, as it may hold a secret."""
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+@lru_cache(maxsize=1024)
+def _is_users_file(name: str) -> bool:
+    return not name.startswith(_libraries()) and _INSTALLED.isdisjoint(Path(name).parts)
+
+
+@cache
+def _libraries() -> tuple[str, ...]:
+    folders = sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), Path(__file__).parents[1]
+    return "<frozen ", *(f"{folder}{os.sep}" for folder in folders)

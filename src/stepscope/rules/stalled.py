@@ -1,0 +1,54 @@
+"""A job that is still running, and has stopped making progress."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import ClassVar
+
+from stepscope.records import Finding, Heartbeat, Record
+from stepscope.rules.base import Rule
+
+_UNITS = (("h", 3600), ("min", 60), ("s", 1))
+
+
+@dataclass
+class Stalled(Rule):
+    """Nothing has been trained, evaluated or logged for far longer than ever before in the run.
+
+    It is only a warning, so that a stop on critical findings never ends a job that has recovered.
+    """
+
+    name: ClassVar[str] = "stalled"
+    patience: timedelta = timedelta(minutes=30)
+    """The shortest pause that counts: for the first checkpoint, which no history excuses."""
+    margin: float = 3.0
+    """How many times the longest earlier pause: for slow steps and slow checkpoints."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.patience, timedelta):
+            raise TypeError(f"patience must be a datetime.timedelta, not {self.patience!r}.")
+        self._reported: set[int] = set()
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, Heartbeat) and record.step not in self._reported:
+            limit = max(self.patience.total_seconds(), self.margin * record.longest_pause)
+            if record.idle > limit:
+                self._reported.add(record.step)
+                yield self._finding(record, limit)
+
+    def _finding(self, beat: Heartbeat, limit: float) -> Finding:
+        stack = beat.stack.splitlines()
+        place = beat.user_frame or (stack[-1] if stack else "an unknown place")
+        return Finding(
+            rule=self.name,
+            step=beat.step,
+            message=f"Training made no progress for over {_in_words(limit)}. It was at {place}.",
+            advice="Look there for a data loader, a lock or a file that does not answer. If it "
+            "waits for other ranks, look for the one that is somewhere else.",
+            evidence={"idle": beat.idle, "longest_pause": beat.longest_pause, "stack": stack},
+        )
+
+
+def _in_words(seconds: float) -> str:
+    unit, size = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
+    return f"{seconds // size:.0f} {unit}" if seconds >= 1 else f"{seconds:.2g} s"
