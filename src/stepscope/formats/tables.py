@@ -16,15 +16,17 @@ from stepscope.records import (
     Batch,
     Capture,
     Finding,
+    Heartbeat,
     Input,
     NonFinite,
     Parameter,
+    Record,
     TensorStats,
     Units,
     Update,
 )
 
-Row: TypeAlias = UpdateBlock | TensorStats | NonFinite | Batch | Input | Units | Capture | Finding
+Row: TypeAlias = UpdateBlock | Record | Capture | Finding
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 
@@ -60,6 +62,11 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["count", "samples", "examined"], _INT)
         | dict.fromkeys(["size", "flat_share"], _FLOAT)
         | {"is_hidden": pa.bool_(), "silent": pa.list_(_INT)},
+    ),
+    Heartbeat: (
+        "heartbeats",
+        {"step": _INT, "stack": _TEXT, "user_frame": _TEXT}
+        | dict.fromkeys(["wall_time", "idle", "longest_pause"], _FLOAT),
     ),
     Capture: (
         "captures",
@@ -124,7 +131,7 @@ def _encode_rows(kind: type, records: Sequence[Any]) -> bytes:
 
 def _decode_row(kind: type, row: dict[str, Any]) -> Row:
     if kind is Finding:
-        return _finding(row | {name: json.loads(row[name] or "null") for name in _JSON_COLUMNS})
+        return finding_from(row | {name: json.loads(row[name] or "null") for name in _JSON_COLUMNS})
     row |= {name: tuple(value) for name, value in row.items() if isinstance(value, list)}
     if kind is Capture:
         reductions = json.loads(row.pop("reductions"))
@@ -133,7 +140,8 @@ def _decode_row(kind: type, row: dict[str, Any]) -> Row:
     return record
 
 
-def _finding(fields: Mapping[str, Any]) -> Finding:
+def finding_from(fields: Mapping[str, Any]) -> Finding:
+    """The finding that was made into this JSON object, but for its ``run``."""
     known = {name: fields[name] for name in _TABLES[Finding][1]}
     cause = known.pop("caused_by")
-    return Finding(**known, caused_by=cause and _finding(cause))
+    return Finding(**known, caused_by=cause and finding_from(cause))

@@ -13,6 +13,7 @@ from stepscope.rules.overfit import Overfit
 from stepscope.rules.overtraining import Overtraining
 from stepscope.rules.poor_initialization import PoorInitialization
 from stepscope.rules.saturated_activation import SaturatedActivation
+from stepscope.rules.stalled import Stalled
 from stepscope.rules.update_ratio import UpdateRatio
 from stepscope.rules.vanishing_gradient import VanishingGradient
 
@@ -30,6 +31,7 @@ __all__ = [
     "PoorInitialization",
     "Rule",
     "SaturatedActivation",
+    "Stalled",
     "UpdateRatio",
     "VanishingGradient",
     "default_rules",
@@ -53,4 +55,5 @@ def default_rules() -> list[Rule]:
         SaturatedActivation(),
         UpdateRatio(),
         VanishingGradient(),
+        Stalled(),
     ]

@@ -29,7 +29,7 @@ class TorchWatcher:
     def __init__(self, writer: Writer) -> None:
         self.gaps, self.guards = writer.gaps, Guards(writer.gaps)
         self.guards.collections.on = bool(writer.captures)
-        self._writer = writer
+        self._writer, self.clock = writer, writer.clock
         self._inventory = Inventory()
         self._steps = Steps(writer, self._inventory, self.guards, self._step_ended)
         self._layer_hooks: LayerHooks | None = None
@@ -79,7 +79,7 @@ class TorchWatcher:
             call = Pass(self, detailed=False)
             call.backward_began = True
             return call
-        work = self._steps.begin_work() if training else self._steps.work
+        work = self._steps.begin_work(may_stop=True) if training else self._steps.work
         due = schedule.is_due(self._steps.done) and not (work and work.backward_passes)
         return Pass(self, detailed=due)
 
