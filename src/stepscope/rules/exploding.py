@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import median
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -70,7 +69,8 @@ class _Growth:
     def onset(self) -> tuple[int, float]:
         """The step from which it has been well above its level, and that level."""
         points = list(self.points)
-        level = median(each.size for each in points[: -self._high_points] or points[:1])
+        before = sorted(each.size for each in points[: -self._high_points] or points[:1])
+        level = before[len(before) // 3]  # a slow climb has begun among them
         while len(points) > 1 and points[-2].size > 2 * level:
             points.pop()
         return points[-1].step, level
