@@ -85,7 +85,7 @@ def language_model_on_one_page(seed, recorder):
 @faulty("overfit")
 def convnet_on_few_images(seed, recorder):
     """A convolutional network memorises 160 grainy images, without augmentation."""
-    task, model = data.images(seed, noise=0.5), models.ConvNet()
+    task, model = data.images(seed, noise=0.9), models.ConvNet()
     optimizer = SGD(model.parameters(), 0.02, momentum=0.9)
     options = {"validation": task(256), "tag": "Loss/train", "validation_tag": "Loss/validation"}
     return fit(

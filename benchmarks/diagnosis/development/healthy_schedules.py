@@ -125,18 +125,18 @@ def lbfgs_closure(seed, recorder):
 def adam_closure(seed, recorder):
     """The forward pass, the log and zero_grad all happen inside the optimizer's step."""
 
-    def closure(readings, labels):
-        loss = cross_entropy(model(readings), labels)
+    def closure(tokens, following):
+        loss = cross_entropy(model(tokens), following)
         recorder.log({"train_loss": loss})
         optimizer.zero_grad()
         loss.backward()
         return loss
 
-    task, model = data.waves(seed), models.Recurrent(nn.RNN)
+    task, model = data.text(seed), models.RecurrentLM(nn.RNN)
     optimizer = Adam(model.parameters(), 3e-3)
     recorder.watch(model, optimizer)
     for _ in range(300):
-        optimizer.step(partial(closure, *task(32)))
+        optimizer.step(partial(closure, *task(16)))
 
 
 @healthy()
