@@ -12,7 +12,7 @@ from benchmarks.diagnosis.development.loops import fit
 from benchmarks.diagnosis.programs import faulty, first_non_finite
 
 
-@faulty("non_finite", layer="0", step=137)
+@faulty("non_finite", step=137)
 def missing_value_in_table(seed, recorder):
     """One cell of the table was never imputed."""
 
