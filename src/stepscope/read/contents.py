@@ -44,6 +44,10 @@ class RunContents:
         """Goes up whenever there is something new to read."""
         self.hidden: dict[str, int] = {}
         """For each tag asked for, the points that were hidden on no more than a guess."""
+        self.held_out: list[RunContents] = []
+        """Another tool's runs that hold this one's validation, and are judged with it."""
+        self.training: RunContents | None = None
+        """The run with which this one is judged."""
         self._store = store
         self._files: Listing = {}
         self._sources: dict[str, Source] = {}

@@ -6,6 +6,7 @@ from collections import defaultdict
 from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.formats import layout
 from stepscope.formats.layout import RunFile
+from stepscope.read import splits
 from stepscope.read.contents import RunContents
 from stepscope.read.status import LOST_AFTER
 from stepscope.storage.parallel import in_parallel
@@ -59,6 +60,16 @@ class Logdir:
         errors = dict(zip(runs, in_parallel(update, runs), strict=True))
         self.runs = {run.name: run for run, error in errors.items() if not error}
         self.unreadable = {run.name: error for run, error in errors.items() if error}
+        self._pair_splits()
+
+    def _pair_splits(self) -> None:
+        for run in self.runs.values():
+            run.held_out, run.training = [], None
+        foreign = [name for name, run in self.runs.items() if not run.manifests]
+        for training, held_out in splits.pair(foreign).items():
+            self.runs[training].held_out = [self.runs[name] for name in held_out]
+            for name in held_out:
+                self.runs[name].training = self.runs[training]
 
     def _fold_trials(self, found: dict[str, dict[str, tuple[RunFile, Entry]]]) -> None:
         """torch's ``add_hparams`` makes a run of its own each time. Those of a sweep stay runs."""

@@ -34,13 +34,16 @@ def _scalars(run: RunContents, rank: int) -> Iterator[Scalar]:
     tags = run.tags(rank)
     parts = [run.series(tag) for tag in tags]
     tags = [tag.removeprefix(rank_prefix(rank)) for tag in tags]
-    if not parts:
+    for other in run.held_out:
+        tags += [f"{other.name.rpartition('/')[2]}/{tag}" for tag in other.tags()]
+        parts += map(other.series, other.tags())
+    if not parts or run.training:
         return
     points = Series.join(parts)
     owners = np.repeat(np.arange(len(tags)), [len(part.steps) for part in parts])
     # Other tools' clocks may go back, which must not reorder one tag's points.
     times = np.concatenate([np.fmax.accumulate(part.wall_times) for part in parts])
-    order = np.argsort(times, kind="stable")
+    order = np.lexsort([points.steps, times] if run.held_out else [times])
     for start in range(0, len(order), _BATCH):
         rows = order[start : start + _BATCH]
         steps, wall_times, values = (column.tolist() for column in points.select(rows))

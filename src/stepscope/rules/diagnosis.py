@@ -42,7 +42,7 @@ class Diagnosis:
         """With the causes that are known so far. A reader links them again, knowing all."""
         linked = with_causes([*findings, *self._earlier])[: len(findings)] if findings else []
         self._earlier += findings
-        return linked
+        return sorted(linked, key=lambda finding: finding.caused_by is not None)
 
     def _collect(
         self, into: list[Finding], rule: Rule, method: Callable[..., Any], *args: Record

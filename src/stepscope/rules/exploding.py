@@ -128,7 +128,7 @@ class Exploding(Rule):
                 message=f"{subject} has grown from {level:.3g} to {size:.3g} by step {step}.",
                 advice="Lower the learning rate, warm it up, or clip the gradients. Check the sign "
                 "of the loss.",
-                evidence={"what": what, "level": level, "size": size, "until": step},
+                evidence={"what": what, "level": level, "until": step},
             )
         ]
 

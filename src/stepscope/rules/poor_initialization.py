@@ -27,8 +27,9 @@ class _Layer(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """About how many times larger it makes its input."""
-        return self.weights.std * math.sqrt(self.weights.count / self.units.count)
+        """About how many times larger it made its input, before the first update."""
+        std = self.weights.std / math.hypot(1, self.weights.update_ratio or 0)
+        return std * math.sqrt(self.weights.count / self.units.count)
 
 
 @dataclass
@@ -72,7 +73,7 @@ class PoorInitialization(Rule):
         is_fresh = all(
             max(each.weights.max, -each.weights.min) <= _WIDEST_DRAW * each.weights.std
             for each in layers
-            if not each.began_at_zero
+            if (each.weights.update_ratio or 0) < 0.1  # or they are no longer what was drawn
         )
         finding = self._alike(layers) or (
             is_fresh and (self._swells(layers) or self._fades(layers))
