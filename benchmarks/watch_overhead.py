@@ -21,7 +21,7 @@ WARM_UP = 5
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 30)}
 
 
-def train(workload, steps, recorded, save_all, turns):
+def train(workload, steps, recorded, save_all, incidents, turns):
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     model, optimizer, step = job(workload)
@@ -37,7 +37,7 @@ def train(workload, steps, recorded, save_all, turns):
         turns.recv()
         began = time.process_time()
         if recorded:
-            recorder = start(folder)
+            recorder = start(folder, incidents=incidents)
             recorder.watch(model, optimizer)
         for index in range(steps):
             loss = step(index)
@@ -58,13 +58,13 @@ def train(workload, steps, recorded, save_all, turns):
         turns.send((spent, loss.item()))
 
 
-def measure(workload, steps, *, control=False, save_all=False):
+def measure(workload, steps, *, control=False, save_all=False, incidents="statistics"):
     """CPU seconds a step, plain and recorded. In a control neither is recorded."""
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
     for recorded in (False, not control):
         ours, theirs = context.Pipe()
-        args = (workload, steps, recorded, save_all, theirs)
+        args = (workload, steps, recorded, save_all, incidents, theirs)
         processes.append(context.Process(target=train, args=args))
         processes[-1].start()
         theirs.close()
@@ -88,11 +88,15 @@ def main():
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--control", action="store_true", help="record neither, to see the noise")
+    parser.add_argument(
+        "--incidents", choices=["off", "statistics", "replay"], default="statistics"
+    )
     args = parser.parse_args()
     os.environ.update(ALLOCATOR)
     print(f"{'workload':14}{'plain step':>12}{'added':>11}{'':>9}   range")
     for name in args.workloads:
-        pairs = [measure(name, args.steps, control=args.control) for _ in range(args.repeats)]
+        once = partial(measure, name, args.steps, control=args.control, incidents=args.incidents)
+        pairs = [once() for _ in range(args.repeats)]
         plain = statistics.median(plain for plain, _ in pairs) * 1e3
         added = [(recorded - plain) * 1e3 for plain, recorded in pairs]
         median = statistics.median(added)

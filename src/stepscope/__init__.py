@@ -25,6 +25,7 @@ __all__ = [
     "load",
     "norms",
     "read_scalars",
+    "replay",
     "start",
     "sync",
 ]
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from stepscope.api.checking import check
     from stepscope.api.reading import load, read_scalars
     from stepscope.api.recording import start
+    from stepscope.api.replaying import replay
     from stepscope.api.summary_writer import SummaryWriter
     from stepscope.api.syncing import sync
     from stepscope.errors import StepscopeError, StopTraining
@@ -58,6 +60,7 @@ else:
         "load": "api.reading",
         "norms": "frameworks.arrays",
         "read_scalars": "api.reading",
+        "replay": "api.replaying",
         "start": "api.recording",
         "sync": "api.syncing",
     }

@@ -23,6 +23,7 @@ __all__ = [
     "Parameter",
     "PrCurveData",
     "Record",
+    "Replay",
     "Scalar",
     "TensorStats",
     "Units",
@@ -35,6 +36,8 @@ Role: TypeAlias = Literal[
 ]
 Mode: TypeAlias = Literal["train", "eval", "predict"]
 Phase: TypeAlias = Literal["input", "forward", "backward"]
+ReplayPhase: TypeAlias = Literal["weights", "input", "forward", "loss", "backward"]
+NonFiniteKind: TypeAlias = Literal["nan", "inf", "-inf"]
 MediaKind: TypeAlias = Literal["histogram", "image", "audio", "text", "pr_curve"]
 Activation: TypeAlias = Literal["relu", "tanh", "sigmoid"]
 Outcome: TypeAlias = Literal["applied", "skipped", "unfinished", "unknown"]
@@ -157,7 +160,7 @@ class NonFinite:
     wall_time: float
     phase: Phase
     layer: str | None
-    kind: Literal["nan", "inf", "-inf"]
+    kind: NonFiniteKind
     mask_like: bool = False
     """It was minus infinity in a constant side input, or a later layer made it finite again."""
 
@@ -356,3 +359,29 @@ class Finding:
         ]
         headline = "  ".join(filter(None, [self.severity, self.rule, *place]))
         return "\n".join(filter(None, [headline, self.message, self.advice]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """Where a step that was run again first went non-finite. With no ``phase``, it did not.
+
+    The step made ``calls`` into the model, such as one for each micro-batch. ``rows`` are along
+    the first dimension of the first tensor that ``call`` was given, both counted from 0.
+    """
+
+    step: int
+    rank: int | None = None
+    phase: ReplayPhase | None = None
+    kind: NonFiniteKind | None = None
+    operation: str | None = None
+    layer: str | None = None
+    tag: str | None = None
+    source: str | None = None
+    rows: tuple[int, ...] = ()
+    call: int | None = None
+    calls: int = 1
+    message: str = ""
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join([self.message, *self.notes])

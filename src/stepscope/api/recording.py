@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import psutil
 
@@ -23,6 +23,7 @@ from stepscope.frameworks.ranks import Rank, this_rank
 from stepscope.notices import notify
 from stepscope.record.actions import OnFinding, may_stop, redact, resolve_actions
 from stepscope.record.collection import Collections, choices, resolve_collections
+from stepscope.record.incidents import Keep
 from stepscope.record.recorder import Recorder
 from stepscope.record.values import as_step
 from stepscope.record.writer import Writer
@@ -41,6 +42,7 @@ def start(
     collections: Collections | None = None,
     rules: Rules | None = None,
     on_finding: OnFinding | None = None,
+    incidents: Keep = "statistics",
     ranks: Literal["one", "all"] = "one",
 ) -> Recorder:
     """Begin recording a run, or a new attempt at an existing one.
@@ -55,6 +57,9 @@ def start(
         rules: The rules to run while training, in place of the default ones.
         on_finding: What to do about a finding: ``"print"`` (the default), ``"stop"``, a webhook's
             URL or a function. Or a list of those, or a mapping to them from severities and rules.
+        incidents: What to save when the loss or a gradient blows up: the ``"statistics"`` of the
+            steps before, or nothing (``"off"``). ``"replay"`` adds that step's batch and weights,
+            for which it copies those of every step.
         ranks: Whose scalars and tensors a distributed job keeps. Every rank's health is recorded.
     """
     if is_disabled():
@@ -66,6 +71,7 @@ def start(
     wanted, live_rules = resolve_collections(collections), resolve_rules(rules)
     routes = resolve_actions(on_finding, [rule.name for rule in live_rules])
     settings = json.loads(redact(routes, json.dumps(settings)))
+    choices("choice of incidents", [incidents], get_args(Keep))
     rank = this_rank()
     logs = "all" in choices("choice of ranks", [ranks], ("one", "all")) or rank.number == 0
     store = open_for_reading(_new_run_path(rank) if uri is None else uri)
@@ -83,7 +89,7 @@ def start(
     )
     make = partial(Writer, collections=wanted, logs=logs)
     board = next_board() if rank.world_size > 1 and may_stop(routes) else None
-    lead = partial(make, routes=routes, find_board=board)
+    lead = partial(make, incidents=incidents, routes=routes, find_board=board)
     writer = with_outbox(store, lambda outbox: lead(outbox, manifest, live_rules))
     place = store.root if isinstance(store, LocalStore) else store.uri
 

@@ -16,6 +16,9 @@ _OWN_FILE = re.compile(
 _OWN_EVENTS = re.compile(
     rf"events\.out\.tfevents\.\d+\.[^.]*\.(?P<writer>t?{_WRITER})\.\d{{6}}.*", re.DOTALL
 )
+_INCIDENT = re.compile(
+    rf"(?P<folder>{FOLDER}/(?P<writer>{_WRITER})/incidents/[^/]+)/incident\.json"
+)
 _TRIAL = re.compile(r"\d{9,11}\.\d+")
 
 
@@ -65,6 +68,16 @@ def tables_path(writer: str, segment: int) -> str:
 
 def tensors_path(writer: str, mode: str, step: int, index: int) -> str:
     return f"{FOLDER}/{writer}/tensors/{mode}-{step:08d}-{index:06d}.safetensors"
+
+
+def incident_folder(writer: str, step: int, rule: str) -> str:
+    return f"{FOLDER}/{writer}/incidents/{step}-{rule}"
+
+
+def incident_at(path: str) -> tuple[str, str] | None:
+    """The writer and the folder of an incident, if this path in a run is that of its index."""
+    found = _INCIDENT.fullmatch(path)
+    return (found["writer"], found["folder"]) if found else None
 
 
 def events_path(writer: str, segment: int, *, started: float) -> str:

@@ -175,14 +175,18 @@ class TensorQueue:
         self, request: Request, arrays: dict[str, NDArray[Any]]
     ) -> dict[str, dict[str, Any]]:
         chunks, places = tensors.encode(arrays)
-        disk = shutil.disk_usage(self._outbox.root)
-        if disk.total and disk.free - sum(map(len, chunks)) < min(DISK_RESERVE, disk.total // 20):
-            raise OSError(errno.ENOSPC, "The disk is nearly full")
+        require_room(self._outbox, sum(map(len, chunks)))
         path = layout.tensors_path(self._writer, request.mode, request.step, self._files)
         self._outbox.put(path, *chunks)
         self._files += 1
         file = path.rpartition("/")[2]
         return {key: {"file": file, **place._asdict()} for key, place in places.items()}
+
+
+def require_room(outbox: Outbox, size: int) -> None:
+    disk = shutil.disk_usage(outbox.root)
+    if disk.total and disk.free - size < min(DISK_RESERVE, disk.total // 20):
+        raise OSError(errno.ENOSPC, "The disk is nearly full")
 
 
 def _batches(items: list[_Item]) -> Iterator[list[_Item]]:

@@ -47,7 +47,7 @@ class Worker(Generic[T]):
         self._items: list[T] = []
         self._size = 0
         self._requests = self._served = 0
-        self._stuck = self._stopping = False
+        self._stuck = self._stopping = self._is_urgent = self._is_late = False
         self._thread = threading.Thread(target=self._run, name="stepscope-writer", daemon=True)
         self._thread.start()
 
@@ -70,13 +70,22 @@ class Worker(Generic[T]):
         """Have the next round begin now, without waiting for it."""
         if self._pid == os.getpid():
             with self._lock:
-                self._requests += 1
+                self._requests, self._is_urgent = self._requests + 1, True
                 self._changed.notify_all()
+
+    def catch_up(self) -> None:
+        """Wait briefly until everything put so far has been handled, as in any other round."""
+        with self._lock:
+            if not self._is_late:
+                request = self._requests = self._requests + 1
+                self._changed.notify_all()
+                done = self._changed.wait_for(lambda: self._served >= request, PATIENCE)
+                self._is_late = not done
 
     def flush(self) -> bool:
         """Wait until everything put so far has been handled. False if that took too long."""
         with self._lock:
-            self._requests += 1
+            self._requests, self._is_urgent = self._requests + 1, True
             request = self._requests
             self._changed.notify_all()
             if threading.current_thread() is self._thread:  # a rule; the next round will do it
@@ -106,11 +115,12 @@ class Worker(Generic[T]):
                 self._interval *= _SLOWING
                 items, self._items, self._size, self._stuck = self._items, [], 0, False
                 request, stopping = self._requests, self._stopping
+                is_urgent, self._is_urgent = self._is_urgent, False
                 self._changed.notify_all()
-            self._handle(items, request > self._served)
+            self._handle(items, is_urgent)
             del items
             if stopping:
                 self._finish()
             with self._lock:
-                self._served = request
+                self._served, self._is_late = request, False
                 self._changed.notify_all()

@@ -17,7 +17,9 @@ from stepscope.record.captures import Captures
 from stepscope.record.clock import StepClock
 from stepscope.record.collection import Collection
 from stepscope.record.gaps import Gaps
+from stepscope.record.incidents import Incidents, Keep
 from stepscope.record.pulse import Pulse
+from stepscope.record.snapshots import Snapshots
 from stepscope.record.stop import Stop
 from stepscope.record.tensor_queue import TensorQueue
 from stepscope.record.vote import Board, Vote
@@ -27,6 +29,7 @@ from stepscope.rules import Rule
 from stepscope.rules.base import NOT_MEASURED
 from stepscope.rules.diagnosis import Diagnosis
 from stepscope.rules.ranks import on_rank
+from stepscope.storage import settings
 from stepscope.storage.local import reason
 from stepscope.storage.outbox import MAX_UNWRITTEN, Outbox
 
@@ -58,6 +61,7 @@ class Writer:
         *,
         leads: bool = True,
         logs: bool = True,
+        incidents: Keep = "off",
         routes: Sequence[Route] = (),
         find_board: Callable[[], Board | None] | None = None,
     ) -> None:
@@ -76,6 +80,12 @@ class Writer:
         )
         self._diagnosis = Diagnosis(rules, self._rule_failed)
         self._pulse = Pulse(self.clock)
+        self.snapshots: Snapshots | None = None
+        self._incidents: Incidents | None = None
+        if incidents == "replay":
+            self.snapshots = Snapshots(settings.replay_bytes(), self.gaps, self._catch_up)
+        if incidents != "off":
+            self._incidents = Incidents(outbox, self._name, self.gaps, self.snapshots)
         self._error: BaseException | None = None
         self._has_dropped = False
         self._news: object = None
@@ -109,6 +119,9 @@ class Writer:
         self._outbox.close()
         self._actions.close()
 
+    def _catch_up(self) -> None:
+        self._worker.catch_up()
+
     def _submit_captures(self, records: list[Capture | Media]) -> None:
         self.submit(lambda: records, 2 * len(records))
 
@@ -136,12 +149,15 @@ class Writer:
         if records or urgent or time.time() - self._manifest.heartbeat >= HEARTBEAT:
             self._guard(self._beat)
         self._store(records)
-        self._publish(self._diagnosis.observe(r for r in records if isinstance(r, Record)))
+        observed = [record for record in records if isinstance(record, Record)]
+        self._publish(self._diagnosis.observe(observed), observed)
         if urgent:
             self._outbox.flush()
 
     def _finish(self) -> None:
         self._publish(self._diagnosis.finish())
+        if self._incidents:
+            self._incidents.close()
         self.captures.review(final=self._leads and not self._error)
         self._outbox.seal()
         self._manifest.status = "failed" if self._error else "finished"
@@ -176,11 +192,13 @@ class Writer:
             self._guard(lambda: self._tables.unwritten.extend(tables.encode(records)))
         self._guard(self._outbox.write)
 
-    def _publish(self, findings: list[Finding]) -> None:
+    def _publish(self, findings: list[Finding], observed: Sequence[Record] = ()) -> None:
         if findings := [on_rank(each, self.rank) for each in findings if each.rule != NOT_MEASURED]:
             self._store(findings)
             for finding in findings:
                 self._actions.take(finding)
+        if self._incidents:
+            self._incidents.observe(observed, findings)
 
     def _rule_failed(self, rule: str, why: str) -> None:
         self.gaps.report(f"the findings of {rule}", why)

@@ -26,6 +26,10 @@ def tensor_queue_bytes() -> int:
     return int(_number("STEPSCOPE_TENSOR_QUEUE_MB", 1024) * 2**20)
 
 
+def replay_bytes() -> int:
+    return int(_number("STEPSCOPE_REPLAY_MB", 1024) * 2**20)
+
+
 def upload_interval() -> float:
     """The longest that new data waits for its upload, in seconds."""
     return max(_number("STEPSCOPE_UPLOAD_INTERVAL", 60), 0.05)

@@ -11,6 +11,7 @@ class Guards:
         self.norms = Guard("weight and gradient norms", gaps)
         self.steps = Guard("the model's steps", gaps)
         self.collections = Guard("collections", gaps)
+        self.replay = Guard("steps for replay", gaps)
 
     def switch_off(self) -> None:
         for guard in vars(self).values():

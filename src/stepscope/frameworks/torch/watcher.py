@@ -12,6 +12,7 @@ from stepscope.frameworks.torch.activations import ActivationHooks
 from stepscope.frameworks.torch.collecting import Collector
 from stepscope.frameworks.torch.guards import Guards
 from stepscope.frameworks.torch.inventory import Inventory
+from stepscope.frameworks.torch.keeper import Keeper
 from stepscope.frameworks.torch.layers import LayerHooks
 from stepscope.frameworks.torch.parameters import ParameterHooks
 from stepscope.frameworks.torch.passes import Pass
@@ -34,6 +35,7 @@ class TorchWatcher:
         self._steps = Steps(writer, self._inventory, self.guards, self._step_ended)
         self._layer_hooks: LayerHooks | None = None
         self._activation_hooks: ActivationHooks | None = None
+        self._keeper: Keeper | None = None
         self._optimizer_hooks: list[RemovableHandle] = []
         self._parameter_hooks = ParameterHooks(
             partial(self.guards.steps.run, self._gradient_arrived)
@@ -64,11 +66,20 @@ class TorchWatcher:
             self._activation_hooks = ActivationHooks(
                 collector, self._inventory.layers, self.guards.collections, self._pass_began
             )
+        if not self._keeper and (snapshots := self._writer.snapshots):
+            self._keeper = Keeper(
+                snapshots, self._inventory, self.guards.replay, self._step_of_call
+            )
 
     def close(self) -> None:
         self._steps.close()
         self.guards.switch_off()  # graphs that are still alive keep their hooks
-        for hooks in self._layer_hooks, self._activation_hooks, *self._optimizer_hooks:
+        for hooks in (
+            self._layer_hooks,
+            self._activation_hooks,
+            self._keeper,
+            *self._optimizer_hooks,
+        ):
             if hooks:
                 hooks.remove()
         self._parameter_hooks.place_on(())
@@ -108,10 +119,18 @@ class TorchWatcher:
         self._steps.begin_work()
         return self._steps.open_step()
 
+    def _step_of_call(self, training: bool) -> int:
+        """A model may be trained in evaluation mode, and then its backward pass opens the step."""
+        if training:
+            return self._pass_began("train")
+        return self._steps.open_step() + (self.clock.follows_optimizer and self.clock.step_is_over)
+
     def _step_ended(self, saw_layers: bool, work: Work, had_gradients: bool) -> None:
         for hooks in self._layer_hooks, self._activation_hooks:
             if hooks:
                 hooks.abandon_call()
+        if self._keeper:
+            self._keeper.step_ended()
         is_blind = not (saw_layers and work.backward_passes and self.guards.layers.on)
         if is_blind != bool(self._parameter_hooks):
             self._parameter_hooks.place_on(self._inventory.tensors() if is_blind else ())

@@ -1,0 +1,183 @@
+"""Running the calls of a saved step again, under a tracer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as global_hooks
+
+from stepscope.errors import StepscopeError, describe
+from stepscope.formats.incidents import SavedStep
+from stepscope.frameworks.torch import arguments, conditions
+from stepscope.frameworks.torch.inventory import Inventory
+from stepscope.frameworks.torch.keeper import state_of
+from stepscope.frameworks.torch.loading import as_tensor, borrowed, require_fit
+from stepscope.frameworks.torch.tensors import floats_in, named_tensors
+from stepscope.frameworks.torch.tracer import Origin, Site, Tracer, kind_of
+from stepscope.records import Replay
+
+
+class _Sighting(NamedTuple):
+    when: tuple[float, int]
+    """Its place among the step's passes. A backward pass goes through the last call first."""
+    call: int
+    origin: Origin
+
+
+def replay(saved: SavedStep, models: Sequence[object]) -> Replay:
+    inventory = Inventory()
+    for model in models:
+        if not isinstance(model, nn.Module):
+            raise StepscopeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+        inventory.add(model, None)
+    calls = saved.description["calls"]
+    require_fit(inventory, {n: saved.arrays[t["name"]] for n, t in calls[0]["state"].items()})
+    device = next((tensor.device for _, tensor in state_of(inventory)), torch.device("cpu"))
+    with borrowed(inventory), torch.enable_grad():
+        runs = [_Call(saved, number, inventory, device) for number in range(len(calls))]
+        sightings = [sighting for run in runs for sighting in run.sightings()]
+    notes = []
+    if (trained_on := calls[0]["conditions"]["device"]) != device.type:
+        notes.append(
+            f"It was trained on {trained_on} and replayed on {device.type}, where dropout and "
+            "rounding differ."
+        )
+    if not sightings:
+        return Replay(step=saved.step, calls=len(calls), notes=tuple(notes))
+    _, call, origin = min(sightings, key=lambda sighting: sighting.when)
+    return Replay(
+        step=saved.step,
+        calls=len(calls),
+        call=call,
+        phase=origin.phase,
+        kind=origin.kind,
+        operation=origin.operation,
+        layer=origin.site.layer,
+        tag=origin.tag,
+        source=origin.site.source,
+        rows=origin.rows or origin.likely_rows,
+        notes=tuple(notes),
+    )
+
+
+class _Call:
+    def __init__(
+        self, saved: SavedStep, number: int, inventory: Inventory, device: torch.device
+    ) -> None:
+        self._arrays, self._call = saved.arrays, saved.description["calls"][number]
+        self._number, self._inventory, self._device = number, inventory, device
+
+    def sightings(self) -> Iterator[_Sighting]:
+        call, number = self._call, self._number
+        state, inputs = self._load_state(), list[Tensor]()
+        args, kwargs = arguments.rebuild(call["arguments"], partial(self._load_input, inputs))
+        tracer = Tracer(next((len(tensor) for tensor in inputs if tensor.dim()), 0))
+        _mark_what_came_in(tracer, state, [t for _, t in named_tensors("", (args, kwargs))])
+        module = self._module()
+        try:
+            with conditions.restored(call["conditions"], self._device), self._following(tracer):
+                outputs = floats_in(module(*args, **kwargs))
+        except Exception as error:
+            raise StepscopeError(f"the model raised {describe(error)}") from error
+        if module.training or call["backward"]:  # otherwise it was only an evaluation
+            if origin := tracer.first_origin(outputs):
+                # An output of minus infinity may be meant, so it counts only if it did harm.
+                is_doubtful = origin.kind == "-inf" and not self._had_bad_gradients()
+                yield _Sighting((torch.inf if is_doubtful else number, 0), number, origin)
+            for backward in call["backward"].values():
+                if origin := self._backward(tracer, outputs, backward["gradients"], state, inputs):
+                    yield _Sighting((backward["after"] - 0.5, -number), number, origin)
+
+    def _module(self) -> nn.Module:
+        named = {layer.name: layer.module for layer in self._inventory.layers.values()}
+        if self._call["layer"] not in named:
+            raise StepscopeError(f"the model has no layer {self._call['layer']}")
+        return named[self._call["layer"]]
+
+    def _load_state(self) -> dict[str, Tensor]:
+        state, evaluating = dict(state_of(self._inventory)), set(self._call["evaluating"])
+        for name, entry in self._call["state"].items():
+            state[name].data = as_tensor(self._arrays[entry["name"]]).to(state[name].device)
+            state[name].requires_grad_(entry["requires_grad"])
+        for layer in self._inventory.layers.values():
+            layer.module.training = layer.name not in evaluating
+        return state
+
+    def _load(self, entry: Mapping[str, Any]) -> Tensor:
+        stays = entry["on_cpu"] and self._call["conditions"]["device"] != "cpu"
+        return as_tensor(self._arrays[entry["name"]]).to("cpu" if stays else self._device)
+
+    def _load_input(self, inputs: list[Tensor], entry: Mapping[str, Any]) -> Tensor:
+        inputs.append(tensor := self._load(entry).requires_grad_(entry["requires_grad"]))
+        # A layer may work in place, which a leaf would not allow.
+        return tensor.clone() if tensor.requires_grad else tensor
+
+    def _had_bad_gradients(self) -> bool:
+        entries = (
+            e for each in self._call["backward"].values() for e in each["gradients"].values()
+        )
+        return any(kind_of(self._load(entry)) for entry in entries)
+
+    def _backward(
+        self,
+        tracer: Tracer,
+        outputs: list[Tensor],
+        saved: Mapping[str, Any],
+        state: Mapping[str, Tensor],
+        inputs: list[Tensor],
+    ) -> Origin | None:
+        """One output may be made from another, so each saved gradient replaces all that arrives."""
+        roots = {outputs[int(position)]: self._load(entry) for position, entry in saved.items()}
+        hooks = [root.register_hook(partial(_replace, tracer, to)) for root, to in roots.items()]
+        zeros = [*map(torch.zeros_like, roots)]
+        with tracer:
+            torch.autograd.backward([*roots], zeros, retain_graph=True)
+        for hook in hooks:
+            hook.remove()
+        gradients = []
+        for leaf in (*state.values(), *inputs):
+            if (gradient := leaf.grad) is not None:
+                gradients.append(gradient._values() if gradient.is_sparse else gradient)
+                leaf.grad = None
+        return tracer.first_origin(gradients)
+
+    @contextmanager
+    def _following(self, tracer: Tracer) -> Iterator[None]:
+        layers = self._inventory.layers
+
+        def enter(module: nn.Module, *_: object) -> None:
+            if layer := layers.get(id(module)):
+                tracer.layers.append(layer.name)
+
+        def leave(module: nn.Module, *_: object) -> None:
+            if id(module) in layers:
+                tracer.layers.pop()
+
+        with (
+            global_hooks.register_module_forward_pre_hook(enter),
+            global_hooks.register_module_forward_hook(leave, always_call=True),
+            tracer,
+        ):
+            yield
+
+
+def _mark_what_came_in(tracer: Tracer, state: Mapping[str, Tensor], inputs: list[Tensor]) -> None:
+    """Minus infinity is a mask, unless it is in the batch itself or in something that learns."""
+    for position, tensor in enumerate(inputs):
+        if kind := kind_of(tensor) if floats_in(tensor) else None:
+            is_mask = kind == "-inf" and position > 0
+            tracer.mark(tensor, None if is_mask else Origin("input", kind, Site()))
+    for name, tensor in state.items():
+        if kind := kind_of(tensor) if floats_in(tensor) else None:
+            origin = Origin("weights", kind, Site(name.rpartition(".")[0]), tag=name)
+            tracer.mark(tensor, None if kind == "-inf" and not tensor.requires_grad else origin)
+
+
+def _replace(tracer: Tracer, saved: Tensor, arrived: Tensor) -> Tensor:
+    with tracer.paused():
+        if kind := kind_of(saved):
+            tracer.mark(saved, tracer.first_origin([arrived]) or Origin("loss", kind, Site()))
+    return saved

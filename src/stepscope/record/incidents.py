@@ -1,0 +1,138 @@
+"""Saving what led up to a finding."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Literal, NamedTuple, TypeAlias
+
+from stepscope.errors import describe
+from stepscope.formats import incidents, layout
+from stepscope.formats.incidents import Incident
+from stepscope.notices import notify
+from stepscope.record.gaps import Gaps
+from stepscope.record.snapshots import Snapshot, Snapshots
+from stepscope.record.tensor_queue import require_room
+from stepscope.records import Finding, NonFinite, Record, Scalar, TensorStats, Update
+from stepscope.storage.local import reason
+from stepscope.storage.outbox import Outbox
+
+Keep: TypeAlias = Literal["statistics", "replay", "off"]
+
+RULES = ("non_finite", "exploding", "loss_spike")
+MAX_FOR_A_RULE = 3
+STEPS_BEFORE = 50
+STATISTICS_BYTES = 2 << 20
+
+_MEMORY = {Update: 200, TensorStats: 4000, NonFinite: 200, Scalar: 2000}
+_NORM_BYTES, _ROW_BYTES = 40, 500
+
+
+class _Case(NamedTuple):
+    finding: Finding
+    folder: str
+    snapshot: Snapshot | None
+
+
+class Incidents:
+    """It lives on the background thread, and nothing here raises."""
+
+    def __init__(
+        self, outbox: Outbox, writer: str, gaps: Gaps, snapshots: Snapshots | None
+    ) -> None:
+        self._outbox, self._writer, self._gaps, self._snapshots = outbox, writer, gaps, snapshots
+        self._recent: dict[type, deque[Record]] = {
+            kind: deque(maxlen=size) for kind, size in _MEMORY.items()
+        }
+        self._folders: set[str] = set()
+        self._counts: Counter[str] = Counter()
+        self._open: list[_Case] = []
+        self._saved: dict[int, int] = {}  # the size of each step that is on disk
+        self._replayable_rules: set[str] = set()
+
+    def observe(self, records: Sequence[Record], findings: Iterable[Finding]) -> None:
+        """Take a round's records, and what the rules found in them."""
+        try:
+            for finding in findings:
+                if finding.rule in RULES and finding.severity != "info":
+                    self._begin(finding, records)
+            # A loss may be logged, and judged, before its step's backward pass.
+            for case in [c for c in self._open if not c.snapshot or c.snapshot.is_complete]:
+                self._open.remove(case)
+                self._finish(case)
+        except Exception as error:
+            why = reason(error) if isinstance(error, OSError) else describe(error)
+            self._gaps.report("an incident", why)
+        for record in records:
+            if (recent := self._recent.get(type(record))) is not None:
+                recent.append(record)
+
+    def close(self) -> None:
+        self._recent, self._open = {}, []
+        if self._snapshots:
+            self._snapshots.clear()
+
+    def _begin(self, finding: Finding, news: Sequence[Record]) -> None:
+        step = finding.step or 0
+        folder = layout.incident_folder(self._writer, step, finding.rule)
+        if folder in self._folders or self._counts[finding.rule] >= MAX_FOR_A_RULE:
+            return
+        self._folders.add(folder)
+        self._counts[finding.rule] += 1
+        snapshot = self._snapshots.nearest(step) if self._snapshots else None
+        self._open.append(_Case(finding, folder, snapshot))
+        known = [r for r in chain(*self._recent.values(), news) if type(r) in _MEMORY]
+        self._outbox.put(f"{folder}/{incidents.STATISTICS}", _statistics(known, step))
+
+    def _finish(self, case: _Case) -> None:
+        incident = Incident(case.finding, not_saved=self._save_step(case))
+        if case.snapshot and not incident.not_saved:
+            incident.saved_step = case.snapshot.step
+        # The index goes last, so a reader that finds it finds the rest.
+        self._outbox.put(f"{case.folder}/{incidents.INDEX}", incidents.encode_index(incident))
+
+    def _save_step(self, case: _Case) -> str | None:
+        """Returns why it could not, if so."""
+        finding, folder, snapshot = case
+        if not self._snapshots:
+            return 'the run was not started with incidents="replay"'
+        if not snapshot:
+            return "no call of a watched PyTorch model was seen in that step"
+        if snapshot.obstacle or snapshot.step in self._saved:
+            return snapshot.obstacle
+        is_full = sum(self._saved.values()) + snapshot.size > self._snapshots.capacity
+        if is_full and finding.rule in self._replayable_rules:
+            return "earlier incidents had used up STEPSCOPE_REPLAY_MB"
+        try:
+            require_room(self._outbox, snapshot.size)
+            for name, chunks in incidents.encode_step(snapshot.saved()).items():
+                self._outbox.put(f"{folder}/{name}", *chunks)
+        except OSError as error:
+            why = f"writing to {self._outbox.root} failed: {reason(error)}"
+            self._gaps.report("a step for replay", why)
+            return why
+        self._saved[snapshot.step] = snapshot.size
+        self._replayable_rules.add(finding.rule)
+        if not layout.rank_of(self._writer):
+            notify(incidents.replay_advice(self._outbox.uri, snapshot.step))
+        return None
+
+
+def _statistics(records: list[Record], step: int) -> bytes:
+    """The steps up to this one and the last scheduled statistics, or the latest that fit."""
+    past = sorted((r for r in records if r.step <= step), key=lambda record: record.step)
+    scheduled = max((r.step for r in past if isinstance(r, TensorStats)), default=None)
+    kept = [
+        record
+        for record in past
+        if record.step >= step - STEPS_BEFORE
+        or (record.step == scheduled and isinstance(record, TensorStats))
+    ]
+    # An estimate comes first, because encoding all of a large model's would hold up the job.
+    size, first = 0, len(kept)
+    while first and size < STATISTICS_BYTES:
+        first -= 1
+        record = kept[first]
+        size += _NORM_BYTES * len(record.parameters) if isinstance(record, Update) else _ROW_BYTES
+    while len(data := incidents.encode_statistics(kept[first:])) > STATISTICS_BYTES:
+        first += (len(kept) - first) // 4 + 1
+    return data
