@@ -1,4 +1,5 @@
 import math
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import pytest
 
 import stepscope
 from stepscope.record.summary import summarize
-from tests.helpers import not_measured, points, problems
+from tests.helpers import free_port, not_measured, points, problems, script_command
 
 AWKWARD = {
     "ordinary": np.random.default_rng(0).normal(3, 2, 1000),
@@ -77,3 +78,21 @@ def test_a_mistake_is_explained_and_does_not_raise(tmp_path, call, cause):
     with stepscope.start(tmp_path) as recorder:
         call(recorder)
     assert cause in not_measured(tmp_path)
+
+
+def test_each_process_is_a_rank_of_one_run(tmp_path):
+    code = """
+        import sys, jax, jax.numpy as jnp, stepscope
+        jax.config.update("jax_cpu_collectives_implementation", None)
+        _, uri, address, rank = sys.argv
+        jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+        with stepscope.start(uri) as recorder:
+            recorder.log_update({"w": jnp.full(4, 1.0 + int(rank))})
+            recorder.log({"loss": int(rank)})
+    """
+    address = f"127.0.0.1:{free_port()}"
+    ranks = [subprocess.Popen(script_command(code, tmp_path, address, rank)) for rank in (0, 1)]
+    assert [process.wait(120) for process in ranks] == [0, 0]
+    run = stepscope.load(tmp_path)
+    assert [list(run.stats(rank=rank)["norm"]) for rank in (0, 1)] == [[2], [4]]
+    assert points(tmp_path) == [(0, 0)]
