@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from stepscope.records import Scalar
+from stepscope.records import Record, Scalar
 from stepscope.rules import tags
 
 _MAX_BLOCKS = 256
@@ -82,6 +82,12 @@ class Losses:
         curve = curves.get(scalar.tag) or curves.setdefault(scalar.tag, Curve(scalar))
         curve.add(scalar)
         return curve
+
+    def evaluated(self, record: Record) -> Curve | None:
+        """Add a scalar, and return its curve if it is a validation loss with a new block."""
+        curve = self.add(record) if isinstance(record, Scalar) else None
+        is_news = curve and curve.blocks[-1].step == curve.last.step and not self.is_a_game
+        return self.validation.get(curve.first.tag) if curve and is_news else None
 
     def should_fall(self) -> Iterator[Curve]:
         return (each for each in self.training.values() if not (self.is_a_game or each.is_signed))

@@ -26,14 +26,8 @@ class Overfit(Rule):
         self._losses, self._has_reported = Losses(), False
 
     def observe(self, record: Record) -> Iterator[Finding]:
-        curve = self._losses.add(record) if isinstance(record, Scalar) else None
-        if (
-            curve
-            and not (self._has_reported or self._losses.is_a_game)
-            and curve.first.tag in self._losses.validation
-            and curve.blocks[-1].step == curve.last.step
-            and (finding := self._judge(curve))
-        ):
+        curve = self._losses.evaluated(record)
+        if curve and not self._has_reported and (finding := self._judge(curve)):
             self._has_reported = True
             yield finding
 
