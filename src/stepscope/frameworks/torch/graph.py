@@ -21,7 +21,8 @@ _SAFE = {
 # These have no singular point. They fail only by overflow, when the numbers are already huge.
 _LINEAR = {
     "Addmm", "Bmm", "Convolution", "CudnnBatchNorm", "Embedding", "Expand", "Mean", "Mm",
-    "NativeBatchNorm", "NativeGroupNorm", "NativeLayerNorm", "Softmax", "Sum", "ToCopy",
+    "NativeBatchNorm", "NativeGroupNorm", "NativeLayerNorm", "SafeSoftmax", "Softmax", "Sum",
+    "ToCopy",
 }  # fmt: skip
 _LINEAR_WITH_A_CONSTANT = {"Mul", "Div"}
 _ACTIVATIONS: dict[str, Activation] = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
@@ -49,7 +50,7 @@ def suspects(
             targets = [target for target, _ in node.next_functions]
             nodes += [each for each in targets if each is not None and _mark(each, key)]
             operation = _operation(type(node).__name__)
-            constant = operation in _LINEAR_WITH_A_CONSTANT and None in targets[1:]
+            constant = operation in _LINEAR_WITH_A_CONSTANT and not all(targets[1:] or [None])
             if operation not in _SAFE and (overflow or not (constant or operation in _LINEAR)):
                 yield node, layer
 
