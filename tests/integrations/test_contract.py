@@ -88,6 +88,14 @@ def test_a_requested_stop_leaves_the_loop_and_closes_the_run(job, tmp_path, monk
     assert not [thread for thread in threading.enumerate() if "stepscope" in thread.name]
 
 
+@pytest.mark.parametrize("name", ["lightning, accumulating", "transformers, accumulating"])
+def test_a_trainers_step_is_replayed(name, tmp_path):
+    jobs.ALL[name](Problem(nan_at=4), tmp_path, incidents="replay")
+    model = jobs.lightning_module()() if "lightning" in name else jobs.Network()
+    result = stepscope.replay(tmp_path, 4, model)
+    assert (result.step, result.phase, result.calls) == (4, "input", 2)
+
+
 @EVERY_JOB
 def test_the_switch_turns_it_off(job, tmp_path, monkeypatch):
     monkeypatch.setenv("STEPSCOPE_DISABLED", "1")

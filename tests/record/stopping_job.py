@@ -45,10 +45,25 @@ def train(path, steps, *, finder, records=True):
     return steps, None
 
 
+def poison(path):
+    """Rank 1 has a NaN in row 6 of step 2."""
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with stepscope.start(path, on_finding=[], incidents="replay") as recorder:
+        recorder.watch(model, optimizer)
+        for step in range(5):
+            inputs = torch.randn(8, 4)
+            inputs[6] *= torch.nan if (distributed.get_rank(), step) == (1, 2) else 1
+            optimizer.zero_grad()
+            model(inputs).mean().backward()
+            optimizer.step()
+
+
 def main(folder, rank):
     address = f"tcp://127.0.0.1:{sys.argv[3]}"
     distributed.init_process_group("gloo", address, rank=rank, world_size=2)
     results = [train(folder / f"run{n}", 10**6, finder=n % 2) for n in range(4)]
+    poison(folder / "nan")
     vote.PATIENCE = 0.2
     results.append(train(folder / "alone", 20, finder=0, records=rank == 0))
     distributed.barrier()

@@ -81,7 +81,7 @@ def test_a_warning_stops_nothing_unless_it_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_ranks_stop_at_the_same_step_or_not_at_all(tmp_path):
+def test_ranks_stop_at_the_same_step_or_not_at_all_and_the_one_at_fault_is_replayed(tmp_path):
     port, loopback = free_port(), "lo0" if sys.platform == "darwin" else "lo"
     ranks = [
         subprocess.Popen(
@@ -102,3 +102,5 @@ def test_ranks_stop_at_the_same_step_or_not_at_all(tmp_path):
     assert first == second
     assert [finder for _, finder in json.loads(first)] == [0, 1, 0, 1, None]
     assert (complaints + more).count("could not stop training: not every rank answered") == 1
+    replayed = stepscope.replay(tmp_path / "nan", 2, torch.nn.Linear(4, 1))
+    assert (replayed.rank, replayed.phase, replayed.rows) == (1, "input", (6,))

@@ -101,9 +101,11 @@ def test_a_notebook_stalls_only_in_the_cell_that_trains(seconds, monkeypatch, ce
     names = {"clock": clock, "pulse": beating, "beats": beats, "seconds": seconds}
     kernel = """
 def train():
-    clock.place(["loss"], None)
-    pulse.take()
+    for _ in range(2):
+        pulse.take()
+        clock.place(["loss"], None)
 def wait():
+    pulse.take()
     seconds.now += 5
     beats.extend(pulse.take())
 def run(cells):

@@ -1,10 +1,16 @@
 """``stepscope.replay``."""
 
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from stepscope.errors import NotFoundError, StepscopeError
+from stepscope.formats.incidents import replay_advice
 from stepscope.read import incidents
 from stepscope.read.incidents import StoredIncident
+from stepscope.record.incidents import RULES
 from stepscope.record.values import as_step
 from stepscope.records import Finding, Replay
 from stepscope.storage.uris import Uri, open_for_reading
@@ -36,6 +42,27 @@ def replay(uri: Uri, step: int, model: object, *, rank: int | None = None) -> Re
     finding = stored.incident.finding
     result = replace(result, rank=finding.rank)
     return replace(result, message=_message(result), notes=_notes(result, finding) + result.notes)
+
+
+def advice(uri: Uri, findings: Iterable[Finding]) -> list[str]:
+    """How to replay each of a logdir's findings that can be.
+
+    It is no part of a finding, which must be the same live, when nothing has been saved yet.
+    """
+    steps = defaultdict(set)
+    for finding in findings:
+        if finding.rule in RULES and finding.step is not None:
+            steps[finding.run].add(finding.step)
+    lines = []
+    for run, wanted in steps.items():
+        place = os.fspath(uri) if run in (None, ".") else f"{os.fspath(uri).rstrip('/')}/{run}"
+        with suppress(StepscopeError):
+            found = incidents.find(open_for_reading(place))
+            for step in sorted(wanted):
+                with suppress(NotFoundError):
+                    _choose(found, step, None)
+                    lines.append(replay_advice(place, step))
+    return lines
 
 
 def _choose(found: list[StoredIncident], step: int, rank: int | None) -> StoredIncident:

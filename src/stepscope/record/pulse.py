@@ -20,18 +20,22 @@ class Pulse:
         self._time = time.monotonic()
         self._idle = self._longest = self._next_beat = 0.0
         self._program: CodeType | None = None
-        """The script or the notebook's cell that was running when progress was last seen."""
+        """The script or the notebook's cell that was running at the last round."""
+        self._trainer: CodeType | None = None
+        """The last one that ran from one round to the next while progress was made."""
 
     def take(self) -> list[Heartbeat]:
         """Called at each round. A job that keeps to its own pace has nothing to store."""
         clock, before, self._time = self._clock, self._time, time.monotonic()
-        if clock.last_step is None:  # preparing the data may take any time at all
-            return []
         frames = [*outwards(sys._current_frames().get(clock.thread))]
         own = [*filter(is_users, frames)]
+        earlier, self._program = self._program, own[-1].f_code if own else None
+        if clock.last_step is None:  # preparing the data may take any time at all
+            return []
         progress = clock.step, clock.step_is_over, clock.logs, clock.passes
         if progress != self._progress:
-            self._progress, self._program = progress, own[-1].f_code if own else None
+            self._progress = progress
+            self._trainer = earlier if earlier is self._program else self._trainer
             self._longest, self._idle = max(self._longest, self._idle), 0.0
             self._next_beat = max(self._longest, _FIRST_BEAT)
         elif not self._is_resting(frames):
@@ -47,7 +51,7 @@ class Pulse:
         """Whether the code that trained has returned, or is in a debugger."""
         if not frames or any(frame.f_globals.get("__name__") == "bdb" for frame in frames):
             return True
-        if self._program:
-            return all(frame.f_code is not self._program for frame in frames)
-        # Either the cell had ended already, or the whole job is an installed package.
+        if self._trainer:
+            return all(frame.f_code is not self._trainer for frame in frames)
+        # Either the cell was over within a round, or the whole job is an installed package.
         return hasattr(sys, "ps1") or "ipykernel" in sys.modules

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, takewhile
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepscope.frameworks.torch.tensors import floats_in
-from stepscope.record.stacks import is_users, outwards, place_of
+from stepscope.record.stacks import outwards, place_of
 from stepscope.records import NonFiniteKind, ReplayPhase
 
 _UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -101,7 +102,7 @@ class Tracer(TorchDispatchMode):
 
     def _note_site(self) -> Site:
         frames = takewhile(lambda frame: frame is not self._caller, outwards(sys._getframe()))
-        source = next(map(place_of, filter(is_users, frames)), None)
+        source = next(map(place_of, filter(_is_the_models, frames)), None)
         site = Site(self.layers[-1] if self.layers else None, source)
         self._sites.append((torch._C._autograd._get_sequence_nr() - 1, site))
         return site
@@ -120,6 +121,11 @@ class Tracer(TorchDispatchMode):
             origin.rows = rows
         else:
             origin.likely_rows = origin.likely_rows or rows
+
+
+def _is_the_models(frame: FrameType) -> bool:
+    """Its code may be in a library too."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "stepscope")
 
 
 def kind_of(tensor: Tensor) -> NonFiniteKind | None:
