@@ -17,8 +17,8 @@ CAUSE = Finding(rule="script", step=1, message="cause <!channel> & *co*")
 FINDINGS = [
     Finding(rule="script", severity="info", step=0, message="aside"),
     CAUSE,
-    Finding(rule="script", severity="critical", step=2, message="symptom", caused_by=CAUSE),
-    Finding(rule="script", severity="critical", step=3, message="disaster"),
+    Finding(rule="script", severity="critical", step=2, message="disaster"),
+    Finding(rule="script", severity="critical", step=3, message="symptom", caused_by=CAUSE),
 ]
 
 
@@ -76,9 +76,14 @@ def test_a_webhook_gets_leading_warnings_as_plain_text(tmp_path, hook):
     run(tmp_path, hook.url)
     assert [post["text"].split("\n") for post in hook.posts] == [
         [str(tmp_path), "warning  script  step 1", "cause &lt;!channel&gt; &amp; *co*"],
-        [str(tmp_path), "critical  script  step 3", "disaster"],
+        [str(tmp_path), "critical  script  step 2", "disaster"],
     ]
     assert hook.posts[0]["mrkdwn"] is False
+
+
+def test_a_webhook_gets_a_symptom_whose_cause_it_did_not(tmp_path, hook):
+    run(tmp_path, {"critical": hook.url})
+    assert [post["text"].split("\n")[-1] for post in hook.posts] == ["disaster", "symptom"]
 
 
 @pytest.mark.parametrize(

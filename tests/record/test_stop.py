@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -70,6 +71,18 @@ def test_a_callback_may_stop_a_loop_that_only_logs_and_it_is_stopped_once(tmp_pa
             recorder.log({"loss": 1.0})
         recorder.log({"loss": 1.0})
     assert len(points(tmp_path)) == 33
+
+
+def test_only_the_training_thread_is_stopped(tmp_path):
+    on_finding = {"loss_spike": "stop"}
+    with stepscope.start(tmp_path, on_finding=on_finding) as recorder, ThreadPoolExecutor() as other:
+        for value in [1.0] * 30 + [50.0]:
+            recorder.log({"loss": value})
+        recorder.flush()
+        recorder.save_tensor("marker", 0.0, step=31)
+        other.submit(recorder.log, {"temperature": 60}).result()
+        with pytest.raises(StopTraining):
+            recorder.log({"loss": 1})
 
 
 def test_a_warning_stops_nothing_unless_it_is_named(tmp_path):

@@ -1,6 +1,6 @@
 """What is done about a finding while the job runs. ``docs/actions.md`` states it for users."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -29,7 +29,8 @@ class Route(NamedTuple):
     def takes(self, finding: Finding) -> bool:
         if finding.rule in self.triggers:
             return True
-        if finding.caused_by and isinstance(self.target, Webhook):  # one mistake, one message
+        # One mistake is worth one message.
+        if isinstance(self.target, Webhook) and any(map(self.takes, _causes(finding))):
             return False
         return not self.triggers.isdisjoint(SEVERITIES[: SEVERITIES.index(finding.severity) + 1])
 
@@ -124,6 +125,11 @@ class Actions:
             self._failed.add(name)
             why = redact((route for route, _ in self._handlers), why).rstrip(".")
             notify(f"could not give a finding to {name}: {why}. Training goes on.")
+
+
+def _causes(finding: Finding) -> Iterator[Finding]:
+    while finding.caused_by:
+        yield (finding := finding.caused_by)
 
 
 def _target(action: object) -> _Target:

@@ -18,7 +18,7 @@ class StepClock:
         self.passes = 0
         """Goes up while a watched model runs, in training or not."""
         self.thread = threading.get_ident()
-        """The one that last ended a step, or logged if there is no optimizer."""
+        """The training thread: the one that last ended a step."""
         self.follows_optimizer = False
         self.step_is_over = False
         self._logged_at: dict[str, int] = {}
@@ -44,7 +44,6 @@ class StepClock:
         """The step under which a call to ``log`` files these tags."""
         self.logs += 1
         if not self.follows_optimizer:
-            self.thread = threading.get_ident()
             self._follow_log(tags, step)
         if step is not None and step != self.step:
             self.own_counters.update(tags)
@@ -56,10 +55,10 @@ class StepClock:
     def _follow_log(self, tags: Collection[str], step: int | None) -> None:
         if step is None:
             if any(self._logged_at.get(tag) == self.step for tag in tags):
-                self.step += 1
+                self.step, self.thread = self.step + 1, threading.get_ident()
         elif step > self.step:
             # A count of tokens or samples must not drag the other tags along with it.
             in_step = [tag for tag in tags if tag not in self.own_counters]
             known = any(tag in self._logged_at for tag in in_step)
             if known or not self._logged_at or (in_step and step == self.step + 1):
-                self.step = step
+                self.step, self.thread = step, threading.get_ident()

@@ -1,6 +1,7 @@
 """The object that a training script holds."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
@@ -67,10 +68,7 @@ class Recorder:
                 self._log(writer, values, step)
             except Exception as error:
                 writer.gaps.report("a call to log()", describe(error))
-            if not (self._watchers and writer.clock.follows_optimizer):
-                writer.stop.check(writer.clock.step)
-            elif writer.stop.alone:  # no hook fires for a compiled step that a loss scaler skips
-                writer.stop.check(writer.clock.step - 2)
+            self._stop_if_asked(writer)
 
     def log_update(self, parameters: object, gradients: object = None) -> None:
         """Count one optimizer step of JAX or of a ``GradientTape`` loop, and record its health.
@@ -180,6 +178,15 @@ class Recorder:
                 for tag, value in values.items():
                     if tag in taken and is_loss(tag) and not isinstance(value, Loggable):
                         self._capture(writer, "loss", tag, value, at, "train")
+
+    def _stop_if_asked(self, writer: Writer) -> None:
+        clock = writer.clock
+        if clock.thread != threading.get_ident():  # a callback or a monitor may log too
+            return
+        if not (self._watchers and clock.follows_optimizer):
+            writer.stop.check(clock.step)
+        elif writer.stop.alone:  # no hook fires for a compiled step that a loss scaler skips
+            writer.stop.check(clock.step - 2)
 
     def _capture(
         self, writer: Writer, role: Role, tag: str, value: object, step: int, mode: Mode
