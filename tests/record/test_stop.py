@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,6 +73,18 @@ def test_a_callback_may_stop_a_loop_that_only_logs_and_it_is_stopped_once(tmp_pa
     assert len(points(tmp_path)) == 33
 
 
+def test_only_the_training_thread_is_stopped(tmp_path):
+    on_finding = {"loss_spike": "stop"}
+    with stepscope.start(tmp_path, on_finding=on_finding) as recorder, ThreadPoolExecutor() as other:
+        for value in [1.0] * 30 + [50.0]:
+            recorder.log({"loss": value})
+        recorder.flush()
+        recorder.save_tensor("marker", 0.0, step=31)
+        other.submit(recorder.log, {"temperature": 60}).result()
+        with pytest.raises(StopTraining):
+            recorder.log({"loss": 1})
+
+
 def test_a_warning_stops_nothing_unless_it_is_named(tmp_path):
     with stepscope.start(tmp_path, on_finding="stop") as recorder:
         for value in [1.0] * 30 + [50.0, 1.0, 1.0]:
@@ -81,7 +94,7 @@ def test_a_warning_stops_nothing_unless_it_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_ranks_stop_at_the_same_step_or_not_at_all(tmp_path):
+def test_ranks_stop_at_the_same_step_or_not_at_all_and_the_one_at_fault_is_replayed(tmp_path):
     port, loopback = free_port(), "lo0" if sys.platform == "darwin" else "lo"
     ranks = [
         subprocess.Popen(
@@ -102,3 +115,5 @@ def test_ranks_stop_at_the_same_step_or_not_at_all(tmp_path):
     assert first == second
     assert [finder for _, finder in json.loads(first)] == [0, 1, 0, 1, None]
     assert (complaints + more).count("could not stop training: not every rank answered") == 1
+    replayed = stepscope.replay(tmp_path / "nan", 2, torch.nn.Linear(4, 1))
+    assert (replayed.rank, replayed.phase, replayed.rows) == (1, "input", (6,))
