@@ -1,0 +1,1 @@
+"""Programs written without sight of the rules or of their findings. They are model-labelled."""
