@@ -75,7 +75,10 @@ def test_a_callback_may_stop_a_loop_that_only_logs_and_it_is_stopped_once(tmp_pa
 
 def test_only_the_training_thread_is_stopped(tmp_path):
     on_finding = {"loss_spike": "stop"}
-    with stepscope.start(tmp_path, on_finding=on_finding) as recorder, ThreadPoolExecutor() as other:
+    with (
+        stepscope.start(tmp_path, on_finding=on_finding) as recorder,
+        ThreadPoolExecutor() as other,
+    ):
         for value in [1.0] * 30 + [50.0]:
             recorder.log({"loss": value})
         recorder.flush()

@@ -1,1 +1,1 @@
-"""Programs written without sight of the rules or of their findings. They are model-labelled."""
+"""More programs that the rules were tuned on, written apart from the first."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stepscope.records import Finding, Record, Scalar, Update
+from stepscope.records import Finding, Record, Scalar, Units, Update
 from stepscope.rules.base import Rule, not_measured
 from stepscope.rules.curves import Curve, Losses
 
@@ -18,7 +18,7 @@ class LossNotDecreasing(Rule):
     """No training loss has fallen much since the start, and none is falling now."""
 
     name: ClassVar[str] = "loss_not_decreasing"
-    observes = (Scalar, Update)
+    observes = (Scalar, Units, Update)
     fall: float = 0.25
     """A loss that has lost this share of its starting level has learnt something."""
     progress: float = 0.01
@@ -29,10 +29,13 @@ class LossNotDecreasing(Rule):
     def __post_init__(self) -> None:
         self._losses, self._next_look = Losses(), self.patience
         self._updated_step: int | None = None
+        self._guessing = 0.0
         self._has_reported = False
 
     def observe(self, record: Record) -> Iterator[Finding]:
-        if isinstance(record, Update):
+        if isinstance(record, Units):  # the last is the model's head
+            self._guessing = math.log(max(record.count, 2))
+        elif isinstance(record, Update):
             # Two optimizers in one step are often opponents, whatever their losses are called.
             self._losses.is_a_game |= record.step == self._updated_step
             self._updated_step = record.step
@@ -73,7 +76,8 @@ class LossNotDecreasing(Rule):
         start, early, now = curve.start, curve.level(0.05, 0.3), curve.level(0.7, 1)
         noise = 2 * math.hypot(early.error, now.error)
         return (
-            now.mean > (1 - self.fall) * start
+            # Far below the loss of guessing among its outputs, a model came already trained.
+            now.mean > max((1 - self.fall) * start, self._guessing / 2)
             and early.mean - now.mean < max(self.progress * now.mean, noise)
             and (noise < _NOISIEST * now.mean or now.mean > start + noise)
         )

@@ -134,15 +134,16 @@ class LossSpike(Rule):
     def _is_spike(self, curve: _Curve, rise: float, recent: list[float]) -> bool:
         erratic = max(recent) > abs(curve.level)
         largest = max(*recent, curve.largest_rise(shrinking=not erratic))
-        margin, noise = self.margin * (3 if self._is_a_game else 1), median(map(abs, recent))
+        margin = self.margin * (3 if self._is_a_game else 1)
         if curve.level + rise < curve.first_level:  # it wobbles, most of all on its way down
-            margin, noise = 1.5 * margin, max(noise, median(map(abs, recent[:_LEVEL_POINTS])))
+            margin *= 1.5
+        noise = max(median(map(abs, each)) for each in (recent, recent[:_LEVEL_POINTS]))
         if rise <= max(margin * largest, self.deviations * noise):
             return False
         # A loss that often doubles has a long tail yet to show, but not at several points in a row.
         if not erratic or len(curve.climb) >= _SUSTAINED:
             return True
-        if curve.signed:
+        if curve.signed or rise > 2 * self.margin * curve.first_level:
             return rise > self.margin**2 * largest
         return rise > self.margin * max(curve.largest_factor, self.margin) * max(recent)
 

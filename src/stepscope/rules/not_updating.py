@@ -86,6 +86,7 @@ class NotUpdating(Rule):
         self._histories: dict[str, _History] = defaultdict(_History)
         self._groups: dict[tuple[Parameter, ...], _Group] = {}
         self._moving: set[str] = set()  # changed at the last exact measurement
+        self._leading: dict[tuple[_Cause, int], Finding] = {}
         self._updates = 0
         self._has_seen_shards = False
         self._first_update: Update | None = None  # until any gradient has been seen
@@ -195,10 +196,12 @@ class NotUpdating(Rule):
             parts = _split([group.parameters[index] for index in stuck], healthy)
             if cause in (_Cause.CUT_OFF, _Cause.ZERO_GRADIENT):
                 parts.reverse()  # the last one is nearest the cut
-            leading = None
+            # Parts that stopped at one step for one reason may run out of patience apart.
+            key = cause, min((group.histories[index].since for index in stuck), default=0)
+            leading = self._leading.get(key)
             for layer, parameters in parts[:_MAX_FINDINGS]:
                 finding = self._finding(cause, layer, parameters, healthy, len(parts), leading)
-                leading = leading or finding
+                leading = self._leading.setdefault(key, finding)
                 yield finding
 
     def _finding(

@@ -87,10 +87,10 @@ class PoorInitialization(Rule):
             return self._finding(layers[0], "alike", "Every layer's weights begin at zero")
         for layer in layers[:-1]:
             weights = layer.weights
-            if layer.units.count > 1 and weights.update_ratio and not layer.began_at_zero:
+            if layer.units.count > 1 and not layer.began_at_zero:
                 # All that tells them apart may be the first update, which has been made by now.
                 size = math.hypot(weights.mean, weights.std)
-                if weights.std < 0.3 * size and weights.std <= 1.1 * weights.update_ratio * size:
+                if weights.std < min(1.1 * (weights.update_ratio or 0) + 1e-6, 0.3) * size:
                     return self._finding(
                         layer, "alike", f"The weights of {layer.name} are all equal"
                     )

@@ -3,16 +3,15 @@
 import re
 from functools import lru_cache
 
-_LOSSES = {"crossentropy", "loss", "losses", "nll", "xent"}
+_LOSSES = {"bce", "ce", "crossentropy", "loss", "losses", "mse", "nll", "rmse", "xent"}
 # Numbers about a loss that are not themselves one: "loss_scale", "best_loss", "loss/weight".
 _NOT_LOSSES = {
     "best", "coef", "coefficient", "count", "factor", "grad", "lambda", "lowest", "max", "min",
     "ms", "ratio", "scale", "scaler", "seconds", "std", "time", "var", "weight",
 }  # fmt: skip
 _HELD_OUT = {"dev", "eval", "evaluation", "test", "val", "valid", "validation"}
-
 _TRAINING = {"fit", "learn", "train", "training"}
-_FILLERS = {"avg", "batch", "epoch", "iter", "mean", "running", "step", "total"}
+_FILLERS = {"avg", "batch", "epoch", "iter", "loss", "losses", "mean", "running", "step", "total"}
 _PENALTIES = {"aux", "commit", "commitment", "entropy", "kl", "kld", "penalty", "reg", "z"}
 _GAMES = {
     "actor", "adv", "adversarial", "advantage", "critic", "d", "disc", "discriminator", "dis",

@@ -18,7 +18,7 @@ class UpdateRatio(Rule):
 
     name: ClassVar[str] = "update_ratio"
     observes = (Scalar, TensorStats)
-    largest: float = 0.5
+    largest: float = 1.0
     smallest: float = 1e-4
 
     def __post_init__(self) -> None:
@@ -53,17 +53,14 @@ class UpdateRatio(Rule):
                 yield finding
 
     def _too_large(self) -> Finding | None:
-        large = [each for each in self._ratios if each[1] > self.largest]
-        if len(large) < 2 and not any(ratio > 2 * self.largest for _, ratio in large):
+        step, ratio = max(self._ratios, key=lambda each: each[1])
+        if ratio < self.largest:
             return None
-        step, ratio = large[0]
         # A small model may have a long way to go, and get there in a few long strides.
         curves, waited = list(self._losses.should_fall()), self._ratios[-1][0] - step
-        if curves and not any(
-            curve.peak > (1.15 if ratio > 4 * self.largest else 1.5) * curve.first.value
-            or (waited >= _SETTLED and curve.level(0.7, 1).mean > 0.8 * curve.start)
-            for curve in curves
-        ):
+        overshot = not curves or any(each.peak > 1.15 * each.first.value for each in curves)
+        is_stuck = any(each.level(0.7, 1).mean > 0.8 * each.start for each in curves)
+        if not ((overshot and ratio > 2 * self.largest) or (is_stuck and waited >= _SETTLED)):
             return None
         return self._finding(
             step, ratio, "too_large", "Lower the learning rate tenfold or more, or warm it up."
