@@ -22,6 +22,10 @@ class RefusedError(StorageError):
     """A store cannot be used until someone fixes the credentials, the bucket or the driver."""
 
 
+class ConfigError(StepscopeError, ValueError):
+    """A rule or a setting cannot be used as it was given."""
+
+
 class FormatError(StepscopeError, ValueError):
     """Stored bytes are not what their format promises."""
 

@@ -1,14 +1,18 @@
 """``stepscope.check``."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
-from stepscope.api.configuring import Rules, resolve_rules
+from stepscope.api.configuring import Rules, RuleSet, resolve_rules
+from stepscope.api.stored_run import RunView
+from stepscope.errors import describe
 from stepscope.read import stream
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
 from stepscope.records import Finding
-from stepscope.rules.base import NOT_MEASURED, Rule, not_measured
+from stepscope.rules.base import NOT_MEASURED, Rule, needs_stored_run, not_measured, reviews
 from stepscope.rules.diagnosis import Diagnosis, in_order, of_run
 from stepscope.rules.ranks import across_ranks, on_rank
 from stepscope.storage.parallel import in_parallel
@@ -19,41 +23,95 @@ def check(uri: Uri, *, rules: Rules | None = None) -> list[Finding]:
     """Diagnose a run, or every run below a logdir, from what is stored.
 
     Causes come before their symptoms. What could not be checked is an info finding of the rule
-    ``not_measured``. ``rules`` takes the place of the default ones; each run gets its own copies.
+    ``not_measured``. ``rules`` is as for ``start``, and each run gets its own copies of them.
     """
-    templates = resolve_rules(rules)
-    logdir = Logdir(open_for_reading(uri))
+    store = open_for_reading(uri)
+    chosen, logdir = resolve_rules(rules, store), Logdir(store)
     logdir.refresh()
     runs = logdir.require_runs()
     in_parallel(RunContents.prepare, runs)
-    return [finding for run in runs for finding in diagnose(run, templates)]
+    return [finding for run in runs for finding in diagnose(run, chosen)]
 
 
-def diagnose(run: RunContents, rules: list[Rule]) -> list[Finding]:
-    findings: list[Finding] = []
+def diagnose(
+    run: RunContents, chosen: RuleSet, *, finish: bool = True, replay: bool = True
+) -> list[Finding]:
+    """Without ``finish``, rules are not told that the records have ended.
+
+    Without ``replay``, what the live rules found is taken as it was stored, which is far cheaper.
+    """
+    failures: dict[Finding, None] = {}
 
     def rule_failed(rule: str, why: str) -> None:
-        findings.append(not_measured(f"Could not finish {rule}: {why}."))
+        failures[not_measured(f"Could not finish {rule}: {why.rstrip('.')}.")] = None
 
+    def diagnosis_of(rules: Iterable[Rule]) -> Diagnosis:
+        return Diagnosis(_copies(rules, rule_failed), rule_failed)
+
+    rules, notes = _minding_the_job(run, chosen)
+    replayed = [rule for rule in rules if replay and not needs_stored_run(rule)]
+    reviewers = [rule for rule in rules if reviews(rule)]
     found: list[Finding] = []
     is_distributed = any(manifest.world_size > 1 for manifest in run.manifests)
-    ranks = run.measured()
+    ranks = run.measured() if replayed else {}
     for rank, measured in ranks.items():
-        diagnosis = Diagnosis(copy.deepcopy(rules), rule_failed)
-        for finding in diagnosis.observe(stream.records(run, rank, measured)) + diagnosis.finish():
+        diagnosis = diagnosis_of(replayed)
+        observed = diagnosis.observe(stream.records(run, rank, measured))
+        for finding in observed + diagnosis.finish() if finish else observed:
             if finding.rule != NOT_MEASURED:
                 found.append(on_rank(finding, rank if is_distributed else None))
             elif rank == min(ranks):  # the others are not expected to have logged a loss
                 found.append(finding)
     # The job may have run rules of its own, which cannot be run again from here.
-    judged = {rule.name for rule in rules} | {finding.rule for finding in found}
-    found += [finding for finding in run.findings() if finding.rule not in judged]
-    return _of(run, [*dict.fromkeys(findings), *found])
+    judged = {rule.name for rule in replayed} | {finding.rule for finding in found} | chosen.off
+    for finding in run.findings():
+        if finding.rule not in judged:
+            is_orphan = finding.caused_by and finding.caused_by.rule in chosen.off
+            found.append(replace(finding, caused_by=None) if is_orphan else finding)
+    if reviewers:
+        reviewed = diagnosis_of(reviewers).review(RunView(run))
+        # What a rule lacks may be yet to come.
+        found += [finding for finding in reviewed if finish or finding.rule != NOT_MEASURED]
+    return _of(run, [*failures, *notes, *found])
 
 
-def stored_findings(run: RunContents) -> list[Finding]:
-    """What the live rules have found so far. Far cheaper than diagnosing again."""
-    return _of(run, run.findings())
+def _copies(rules: Iterable[Rule], on_failure: Callable[[str, str], None]) -> Iterator[Rule]:
+    for rule in rules:
+        try:
+            yield copy.deepcopy(rule)
+        except Exception as error:
+            on_failure(f"the rule {rule.name}", f"it cannot be copied ({describe(error)})")
+
+
+def _minding_the_job(run: RunContents, chosen: RuleSet) -> tuple[list[Rule], list[Finding]]:
+    """The rules to judge with. Where only the job chose, its own verdict stands, with a note.
+
+    Its settings are never applied: they come from the logdir, which anyone may have written.
+    """
+    noted = run.latest.rules if run.latest else {}
+    changes = {name: each for name, each in noted.items() if name not in chosen.named}
+    live = {rule.name for rule in chosen.live}
+    left_out = {name for name, change in changes.items() if change is False or name in live}
+    rules = [rule for rule in chosen.rules.values() if rule.name not in left_out]
+    present = {rule.name for rule in chosen.rules.values()}
+    notes = [
+        _note(name, change, is_live=name in live, is_on=name in present)
+        for name, change in changes.items()
+        if name in present or not (change is False or chosen.is_whole_list)
+    ]
+    return rules, notes
+
+
+def _note(name: str, change: Any, *, is_live: bool, is_on: bool) -> Finding:
+    if change is False:
+        message = f"The job switched {name} off, so it was not checked."
+    elif is_live:
+        message = f"The job tuned {name} to {change}, so its own findings stand for that rule."
+    elif is_on:
+        message = f"The job tuned {name} to {change}, but it was checked with its defaults."
+    else:
+        message = f"The job turned {name} on, but it runs only in check, where it is off."
+    return not_measured(message, advice="Settings in stepscope.toml hold for the job and check.")
 
 
 def _of(run: RunContents, findings: list[Finding]) -> list[Finding]:

@@ -54,7 +54,7 @@ def start(
             wrote from that step on is hidden, never deleted.
         resume: Count on from the run's last step. ``step`` takes precedence.
         collections: Tensors to capture as well, each a ``Collection`` or the name of a role.
-        rules: The rules to run while training, in place of the default ones.
+        rules: Changes to the default rules, by name, or a list to run in their place.
         on_finding: What to do about a finding: ``"print"`` (the default), ``"stop"``, a webhook's
             URL or a function. Or a list of those, or a mapping to them from severities and rules.
         incidents: What to save when the loss or a gradient blows up: the ``"statistics"`` of the
@@ -68,8 +68,8 @@ def start(
     if not isinstance(settings, dict):
         raise TypeError(f"config must be a mapping, not {type(config).__name__}.")
     step = None if step is None else as_step(step)
-    wanted, live_rules = resolve_collections(collections), resolve_rules(rules)
-    routes = resolve_actions(on_finding, [rule.name for rule in live_rules])
+    wanted, chosen = resolve_collections(collections), resolve_rules(rules)
+    routes = resolve_actions(on_finding, [rule.name for rule in chosen.live])
     settings = json.loads(redact(routes, json.dumps(settings)))
     choices("choice of incidents", [incidents], get_args(Keep))
     rank = this_rank()
@@ -86,11 +86,12 @@ def start(
         world_size=rank.world_size,
         process=this_process(),
         config=settings,
+        rules=chosen.departures(),
     )
     make = partial(Writer, collections=wanted, logs=logs)
     board = next_board() if rank.world_size > 1 and may_stop(routes) else None
     lead = partial(make, incidents=incidents, routes=routes, find_board=board)
-    writer = with_outbox(store, lambda outbox: lead(outbox, manifest, live_rules))
+    writer = with_outbox(store, lambda outbox: lead(outbox, manifest, chosen.live))
     place = store.root if isinstance(store, LocalStore) else store.uri
 
     def writer_for_child(step: int) -> Writer:

@@ -1,25 +1,61 @@
 """``stepscope check``."""
 
-from typing import Annotated
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepscope.cli.output import FOUND_PROBLEMS, JsonOption, print_findings, print_json
+from stepscope.cli.output import (
+    FOUND_PROBLEMS,
+    ConfigOption,
+    JsonOption,
+    complain,
+    print_findings,
+    print_json,
+)
+
+if TYPE_CHECKING:
+    from stepscope.records import Finding
 
 
 def check(
     uri: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a logdir of runs.")],
+    config: ConfigOption = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep watching until the run ends, or until stopped.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Say what went wrong, and where. Exits 1 on a warning or worse."""
     from stepscope.api import checking
 
-    findings = checking.check(uri)
-    problems = sum(finding.severity != "info" and not finding.caused_by for finding in findings)
-    if as_json:
-        print_json(findings)
+    if follow:
+        findings = _follow(uri, config, as_json=as_json)
     else:
-        print_findings(findings)
+        findings = checking.check(uri, rules=config)
+        (print_json if as_json else print_findings)(findings)
+    if not as_json:
+        problems = sum(finding.severity != "info" and not finding.caused_by for finding in findings)
         print(f"{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
     if any(finding.severity != "info" for finding in findings):
         raise typer.Exit(FOUND_PROBLEMS)
+
+
+def _follow(uri: str, config: Path | None, *, as_json: bool) -> "list[Finding]":
+    from stepscope.api.following import Follower
+
+    follower = Follower(uri, config)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        complain(f"Following {uri}. Press Ctrl-C to stop.")
+        for news in follower:
+            if as_json:
+                for finding in news:
+                    print_json(finding, indent=None)
+            else:
+                print_findings(news)
+            sys.stdout.flush()
+    return follower.standing

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 FOUND_PROBLEMS, BAD_INPUT = 1, 2
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for a program to read.")]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The rules' settings. By default ./stepscope.toml."),
+]
 
 STYLES = {
     "critical": "bold red",
@@ -45,10 +50,10 @@ def complain(problem: object) -> None:
     print(literal(problem).plain, file=sys.stderr)
 
 
-def print_json(value: object) -> None:
+def print_json(value: object, *, indent: int | None = 2) -> None:
     from stepscope.formats.plain import plain
 
-    print(json.dumps(plain(value), indent=2))
+    print(json.dumps(plain(value), indent=indent))
 
 
 def print_findings(findings: "Sequence[Finding]") -> None:
@@ -61,6 +66,8 @@ def print_findings(findings: "Sequence[Finding]") -> None:
             indent = "  " * (named + bool(finding.caused_by))
             headline, *body = (literal(line).plain for line in str(finding).split("\n"))
             rest = headline.removeprefix(finding.severity)
+            if (cause := finding.caused_by) and cause not in findings:  # it was printed earlier
+                rest += literal(f"  (a symptom of {cause.rule})").plain
             out.print(Text.assemble(indent, (finding.severity, STYLES[finding.severity]), rest))
             for line in body:
                 print(fill(line, out.width, initial_indent=indent, subsequent_indent=indent))

@@ -28,6 +28,8 @@ class Manifest:
     traceback: str | None = None
     process: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
+    rules: dict[str, Any] = field(default_factory=dict)
+    """By name, false for a default rule that was off, or else the settings that were changed."""
     own_counters: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
 
@@ -46,6 +48,7 @@ _JSON_TYPES: dict[str, Any] = {
     "traceback": str | None,
     "process": dict,
     "config": dict,
+    "rules": dict,
     "own_counters": list,
     "gaps": list,
 }
@@ -67,7 +70,7 @@ def decode(data: bytes, where: str) -> Manifest:
         fields = json.loads(data)
         version = fields["format_version"]
         if version <= FORMAT_VERSION:
-            return _manifest({"world_size": 1} | fields)
+            return _manifest({"world_size": 1, "rules": {}} | fields)
     except KeyError as error:
         raise FormatError(f"it has no {error}") from None
     except (ValueError, TypeError, RecursionError) as error:

@@ -20,6 +20,7 @@ from stepscope.read.source import Source
 from stepscope.read.status import Status, most_telling, status_of
 from stepscope.read.tables import Tables
 from stepscope.read.tail import ReplacedError, Tail
+from stepscope.read.tensors import TensorIndex
 from stepscope.records import Finding, Gap
 from stepscope.storage.local import LocalStore
 from stepscope.storage.parallel import WIDTH, in_parallel
@@ -136,6 +137,9 @@ class RunContents:
     def tables(self, history: History = "latest") -> list[Tables]:
         sources = self._read("tables")
         return [Tables(source, sources, history) for source in sources]
+
+    def tensors(self) -> TensorIndex:
+        return TensorIndex(self._store, self.tables())
 
     def measured(self, history: History = "latest") -> dict[int, list[Pooled]]:
         """What each rank measured, lowest first."""

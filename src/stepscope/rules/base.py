@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from stepscope.records import Finding, Record
+from stepscope.rules.stored import StoredRun
 
 NOT_MEASURED = "not_measured"
 
@@ -31,6 +32,20 @@ class Rule:
     def finish(self) -> Iterable[Finding]:
         """There are no more records. Say what could only be said at the end."""
         return ()
+
+    def review(self, run: StoredRun) -> Iterable[Finding]:
+        """Judge a stored run as a whole: all its ranks, or its tensors. This is not called live."""
+        return ()
+
+
+def needs_stored_run(rule: Rule) -> bool:
+    """Whether a rule has nothing to do while the job runs."""
+    kind = type(rule)
+    return reviews(rule) and (kind.observe, kind.finish) == (Rule.observe, Rule.finish)
+
+
+def reviews(rule: Rule) -> bool:
+    return type(rule).review is not Rule.review
 
 
 def not_measured(message: str, *, step: int | None = None, advice: str | None = None) -> Finding:

@@ -10,6 +10,7 @@ from stepscope.errors import describe
 from stepscope.records import SEVERITIES, Finding, Record
 from stepscope.rules.base import NOT_MEASURED, Rule
 from stepscope.rules.causes import with_causes
+from stepscope.rules.stored import StoredRun
 
 _REMEMBERED = 100
 
@@ -44,8 +45,14 @@ class Diagnosis:
         self._earlier += findings
         return sorted(linked, key=lambda finding: finding.caused_by is not None)
 
+    def review(self, run: StoredRun) -> list[Finding]:
+        findings: list[Finding] = []
+        for rule in self._rules:
+            self._collect(findings, rule, rule.review, run)
+        return findings
+
     def _collect(
-        self, into: list[Finding], rule: Rule, method: Callable[..., Any], *args: Record
+        self, into: list[Finding], rule: Rule, method: Callable[..., Any], *args: object
     ) -> None:
         try:
             for finding in method(*args) or ():

@@ -12,6 +12,7 @@ from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
+from stepscope.api.configuring import RuleSet
 from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.read.logdir import Logdir
 from stepscope.server.board import Board
@@ -27,8 +28,8 @@ _HEADERS = {
 }
 
 
-def create_app(logdir: Logdir, *, loopback: bool) -> FastAPI:
-    board = Board(logdir)
+def create_app(logdir: Logdir, rules: RuleSet, *, loopback: bool) -> FastAPI:
+    board = Board(logdir, rules)
     app = FastAPI(title="stepscope", openapi_url=None)
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say otherwise
 

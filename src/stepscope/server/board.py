@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from stepscope.api.checking import diagnose, stored_findings
+from stepscope.api.checking import diagnose
+from stepscope.api.configuring import RuleSet
+from stepscope.api.verdicts import Verdicts
 from stepscope.charts.figure import RUN_COLOURS, Figure
 from stepscope.charts.layers import gradient_heatmap
 from stepscope.charts.scalars import Curve, scalar_figure
@@ -16,7 +18,6 @@ from stepscope.read.contents import RunContents
 from stepscope.read.downsample import gradient_grid
 from stepscope.read.logdir import Logdir
 from stepscope.records import Finding
-from stepscope.rules import default_rules
 from stepscope.storage.parallel import in_parallel
 
 _FRESH_FOR = 0.5
@@ -24,13 +25,13 @@ _REMOTE_FRESH_FOR = 3.0  # each listing is billed
 
 
 class Board:
-    def __init__(self, logdir: Logdir) -> None:
-        self._logdir = logdir
+    def __init__(self, logdir: Logdir, rules: RuleSet) -> None:
+        self._logdir, self._rules = logdir, rules
         self._lock = threading.Lock()
         self._fresh_for = _REMOTE_FRESH_FOR if "://" in logdir.uri else _FRESH_FOR
         self._listed = -self._fresh_for
         self._colours: dict[str, str] = {}
-        self._findings: dict[str, tuple[RunContents, int, list[Finding]]] = {}
+        self._verdicts = Verdicts(self._judge)
 
     def runs(self) -> dict[str, Any]:
         with self._lock:
@@ -46,14 +47,14 @@ class Board:
             self._refresh()
             runs = [self._run(name) for name in names]
             curves = [Curve(run.name, self._colours[run.name], run.series(tag)) for run in runs]
-            findings = [f for run in runs for f in self._findings_of(run) if f.tag == tag]
+            findings = [f for run in runs for f in self._verdicts.of(run) if f.tag == tag]
         return scalar_figure([c for c in curves if len(c.series.steps)], findings, width)
 
     def gradient_figure(self, name: str, width: int) -> Figure | None:
         with self._lock:
             self._refresh()
             run = self._run(name)
-            blocks, findings = list(chain.from_iterable(run.updates())), self._findings_of(run)
+            blocks, findings = list(chain.from_iterable(run.updates())), self._verdicts.of(run)
         grid = gradient_grid(blocks, width)
         return gradient_heatmap(grid, findings) if grid else None
 
@@ -63,19 +64,16 @@ class Board:
             self._listed = time.monotonic()
             for name in self._logdir.runs:
                 self._colours.setdefault(name, RUN_COLOURS[len(self._colours) % len(RUN_COLOURS)])
-            self._findings = {n: f for n, f in self._findings.items() if n in self._logdir.runs}
+            self._verdicts.keep_only(self._logdir.runs.values())
 
     def _run(self, name: str) -> RunContents:
         if name not in self._logdir.runs:
             raise NotFoundError(f"There is no run named {name!r} in {self._logdir.uri}.")
         return self._logdir.runs[name]
 
-    def _findings_of(self, run: RunContents) -> list[Finding]:
-        if self._findings.get(run.name, ())[:2] != (run, run.revision):
-            running = run.status == "running"
-            findings = stored_findings(run) if running else diagnose(run, default_rules())
-            self._findings[run.name] = (run, run.revision, findings)
-        return self._findings[run.name][2]
+    def _judge(self, run: RunContents) -> list[Finding]:
+        is_over = run.status != "running"
+        return diagnose(run, self._rules, finish=is_over, replay=is_over)
 
     def _describe_or_explain(self, run: RunContents) -> dict[str, Any] | str:
         try:
@@ -93,5 +91,5 @@ class Board:
             "last_step": run.last_step,
             "config": plain(run.config),
             "tags": run.tags(),
-            "findings": plain(self._findings_of(run)),
+            "findings": plain(self._verdicts.of(run)),
         }

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import uvicorn
 
+from stepscope.api.configuring import RuleSet
 from stepscope.errors import StepscopeError
 from stepscope.read.logdir import Logdir
 from stepscope.server.app import create_app, is_loopback
@@ -17,12 +18,12 @@ DEFAULT_PORT = 6007
 class Server:
     """It listens from the moment it is made, so its URL can be announced before it runs."""
 
-    def __init__(self, logdir: Logdir, host: str, port: int | None) -> None:
+    def __init__(self, logdir: Logdir, rules: RuleSet, host: str, port: int | None) -> None:
         self._socket = _listen(host, port)
         address, port = self._socket.getsockname()[:2]
         self.is_private = is_loopback(address)
         self.url = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
-        app = create_app(logdir, loopback=self.is_private)
+        app = create_app(logdir, rules, loopback=self.is_private)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
 
     def run(self) -> None:

@@ -1,0 +1,119 @@
+"""``stepscope check --follow``."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stepscope.api.checking import diagnose
+from stepscope.api.configuring import Rules, resolve_rules
+from stepscope.api.verdicts import Verdicts
+from stepscope.errors import NotFoundError, StepscopeError, StorageError
+from stepscope.notices import notify
+from stepscope.read.contents import RunContents
+from stepscope.read.logdir import Logdir
+from stepscope.read.status import LOST_AFTER
+from stepscope.records import Finding
+from stepscope.rules.base import NOT_MEASURED
+from stepscope.storage.uris import Uri, open_for_reading
+
+_INTERVAL, _REMOTE_INTERVAL = 1.0, 5.0  # each listing is billed
+
+
+class _Identity(NamedTuple):
+    """A finding's message is no part of this, since its numbers change as the run grows."""
+
+    rule: str
+    severity: str
+    step: int | None
+    subject: tuple[str | None, ...]
+
+    @classmethod
+    def of(cls, finding: Finding) -> "_Identity":
+        is_note = finding.rule == NOT_MEASURED
+        subject = (finding.message,) if is_note else (finding.layer, finding.tag)
+        return cls(finding.rule, finding.severity, finding.step, subject)
+
+
+@dataclass
+class _Told:
+    attempt: int | None = None
+    standing: list[Finding] = field(default_factory=list)
+    identities: set[_Identity] = field(default_factory=set)
+
+    def news(self, run: RunContents, findings: list[Finding]) -> list[Finding]:
+        if (latest := run.latest) and latest.attempt != self.attempt:
+            # A restart that makes the same mistake again is news.
+            self.attempt, first = latest.attempt, latest.first_step
+            self.identities = {it for it in self.identities if it.step is None or it.step < first}
+        fresh = [finding for finding in findings if _Identity.of(finding) not in self.identities]
+        self.standing = findings
+        self.identities.update(map(_Identity.of, fresh))
+        return fresh
+
+
+class Follower:
+    """Bad input raises when one is made. After that, a store that fails is waited for."""
+
+    def __init__(self, uri: Uri, rules: Rules | None = None) -> None:
+        store = open_for_reading(uri)
+        self._rules, self._logdir = resolve_rules(rules, store), Logdir(store)
+        self._logdir.refresh()
+        if self._logdir.unreadable and not self._logdir.runs:
+            self._logdir.require_runs()
+        self.has_ended = False
+        """It follows a single run, which is over."""
+        self._verdicts = Verdicts(self._judge)
+        self._told: dict[str, _Told] = {}
+        self._complaints: set[str] = set()
+        self._last_outage = -math.inf
+
+    def __iter__(self) -> Iterator[list[Finding]]:
+        while True:
+            yield self.poll()
+            if self.has_ended:
+                return
+            time.sleep(_REMOTE_INTERVAL if "://" in self._logdir.uri else _INTERVAL)
+
+    @property
+    def standing(self) -> list[Finding]:
+        """What holds now. A restart may have superseded some of what was told."""
+        return [finding for told in self._told.values() for finding in told.standing]
+
+    def poll(self) -> list[Finding]:
+        """The findings that have not been told before."""
+        try:
+            self._logdir.refresh()
+        except StepscopeError as error:
+            self._endure([error])
+            return []
+        errors, news = list(self._logdir.unreadable.values()), []
+        runs = self._logdir.runs
+        self._verdicts.keep_only(runs.values())
+        for run in runs.values():
+            try:
+                if not self._may_be_catching_up(run):
+                    told = self._told.setdefault(run.name, _Told())
+                    news += told.news(run, self._verdicts.of(run))
+                    self.has_ended = [*runs] == ["."] and run.status not in ("running", "unknown")
+            except StepscopeError as error:
+                errors.append(error)
+        self._endure(errors)
+        return news
+
+    def _judge(self, run: RunContents) -> list[Finding]:
+        run.prepare()
+        return diagnose(run, self._rules, finish=run.status != "running")
+
+    def _may_be_catching_up(self, run: RunContents) -> bool:
+        """An outage holds back the job's heartbeat too."""
+        return run.status == "lost" and time.monotonic() - self._last_outage < 2 * LOST_AFTER
+
+    def _endure(self, errors: list[StepscopeError]) -> None:
+        if any(isinstance(error, StorageError | NotFoundError) for error in errors):
+            self._last_outage = time.monotonic()
+        complaints = set(map(str, errors))
+        for complaint in sorted(complaints - self._complaints):
+            notify(f"{complaint} Still following.")
+        self._complaints = complaints

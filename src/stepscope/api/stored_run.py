@@ -1,0 +1,63 @@
+"""A run's contents, as rules are shown them."""
+
+import heapq
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from stepscope.errors import NotFoundError
+from stepscope.read import stream
+from stepscope.read.contents import RunContents
+from stepscope.read.logdir import Logdir
+from stepscope.read.tensors import TensorIndex
+from stepscope.records import Scalar, TensorStats, Update
+from stepscope.rules.stored import R, SavedTensor
+from stepscope.storage.uris import open_for_reading
+
+
+class RunView:
+    def __init__(self, run: RunContents) -> None:
+        self._run, self._measured = run, run.measured()
+        self.ranks = list(self._measured)
+        self.is_running = run.status == "running"
+
+    def records(self, kind: type[R], rank: int | None = None) -> Iterator[R]:
+        whole, rank = rank is None, self.ranks[0] if rank is None else rank
+        measured = self._measured.get(rank, [])
+        streams: list[Iterable[Any]]
+        if kind is Scalar:
+            streams = [stream.records(self._run, rank, [])]
+        elif kind is Update:
+            tables = (each if whole else each.own for each in measured)
+            streams = [chain.from_iterable(blocks) for each in tables for blocks in each.updates()]
+        elif kind is TensorStats and whole:
+            streams = [each.stats() for each in measured]
+        else:
+            row_type: Any = kind
+            streams = [each.own.rows(row_type) for each in measured]
+        return heapq.merge(*streams, key=attrgetter("wall_time"))
+
+    def tensors(self, pattern: str) -> list[SavedTensor]:
+        index = self._index
+        found = (
+            SavedTensor(
+                key.name, key.step, row.mode, key.call, row.layer or None, partial(index.load, key)
+            )
+            for key, row in index.saved().items()
+            if key.rank == self.ranks[0] and re.search(pattern, key.name)
+        )
+        return sorted(found, key=attrgetter("step"))
+
+    def other(self, uri: str) -> "RunView":
+        logdir = Logdir(open_for_reading(uri), only_root=True)
+        logdir.refresh()
+        if logdir.names and "." not in logdir.names:
+            raise NotFoundError(f"Cannot compare with {uri}: it is a logdir, not a run.")
+        return RunView(*logdir.require_runs())
+
+    @cached_property
+    def _index(self) -> TensorIndex:
+        return self._run.tensors()
