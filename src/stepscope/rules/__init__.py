@@ -2,6 +2,7 @@
 
 from stepscope.rules.base import Rule
 from stepscope.rules.dead_units import DeadUnits
+from stepscope.rules.duplicate_data import DuplicateData
 from stepscope.rules.exploding import Exploding
 from stepscope.rules.gradient_accumulating import GradientAccumulating
 from stepscope.rules.input_not_normalized import InputNotNormalized
@@ -12,6 +13,7 @@ from stepscope.rules.not_updating import NotUpdating
 from stepscope.rules.overfit import Overfit
 from stepscope.rules.overtraining import Overtraining
 from stepscope.rules.poor_initialization import PoorInitialization
+from stepscope.rules.replica_drift import ReplicaDrift
 from stepscope.rules.saturated_activation import SaturatedActivation
 from stepscope.rules.stalled import Stalled
 from stepscope.rules.update_ratio import UpdateRatio
@@ -19,6 +21,7 @@ from stepscope.rules.vanishing_gradient import VanishingGradient
 
 __all__ = [
     "DeadUnits",
+    "DuplicateData",
     "Exploding",
     "GradientAccumulating",
     "InputNotNormalized",
@@ -29,6 +32,7 @@ __all__ = [
     "Overfit",
     "Overtraining",
     "PoorInitialization",
+    "ReplicaDrift",
     "Rule",
     "SaturatedActivation",
     "Stalled",
@@ -56,4 +60,6 @@ def default_rules() -> list[Rule]:
         UpdateRatio(),
         VanishingGradient(),
         Stalled(),
+        ReplicaDrift(),
+        DuplicateData(),
     ]

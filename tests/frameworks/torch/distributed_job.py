@@ -103,6 +103,17 @@ def train(path, wrapper, *, poisoned=None, left_out=0, last=None, with_optimizer
     return losses, group._get_sequence_number_for_group() - before
 
 
+def train_badly(path, wrapper, *, same_rows=False, bypass=False, nudged=None):
+    rank, net = distributed.get_rank(), Net()
+    model = WRAPPERS[wrapper](net)
+    optimizer, rows = sgd(model.parameters()), slice(0 if same_rows else rank, None, 2)
+    with stepscope.start(path) as recorder:
+        recorder.watch(model, optimizer)
+        for step, _ in enumerate(steps(net if bypass else model, optimizer, rows)):
+            if rank and step == nudged:
+                net.head.weight.data[0, 0] += 1e-3
+
+
 def main(folder):
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
@@ -112,6 +123,10 @@ def main(folder):
     for name in "ddp", "fsdp2":
         train(folder / f"{name} nan", name, poisoned=7)
         train(folder / f"{name} with no optimizer", name, with_optimizer=False)
+    for name in "ddp", "fsdp2":
+        train_badly(folder / f"{name} same rows", name, same_rows=True)
+    train_badly(folder / "bypassed", "ddp", bypass=True)
+    train_badly(folder / "nudged", "ddp", nudged=11)
     train(folder / "left out", "fsdp2", left_out=2)
     train(folder / "cut short", "fsdp2", last=10)
     train(None if rank else folder / "alone", "fsdp2")

@@ -153,3 +153,19 @@ def test_a_nan_is_traced_to_the_rank_that_was_fed_it(runs, wrapper):
 def test_a_sharded_layer_that_is_left_out_is_found_once_shards_are_pooled(runs):
     (finding,) = stepscope.check(runs / "left out")
     assert (finding.rule, finding.layer) == ("not_updating", "block.0")
+
+
+@pytest.mark.parametrize(
+    ("name", "mistakes"),
+    [
+        *((name, []) for name in (*job.WRAPPERS, "all", "ddp nan", "ddp with no optimizer")),
+        ("ddp same rows", [("duplicate_data", 0, None, 1)]),
+        ("fsdp2 same rows", [("duplicate_data", 0, None, 1)]),
+        ("bypassed", [("replica_drift", 0, None, 1)]),
+        ("nudged", [("replica_drift", 12, "head", 1)]),
+    ],
+)
+def test_ranks_are_compared(runs, name, mistakes):
+    rules = ["replica_drift", "duplicate_data"]
+    found = (each for each in stepscope.check(runs / name) if each.rule in rules)
+    assert [(each.rule, each.step, each.layer, each.rank) for each in found] == mistakes
