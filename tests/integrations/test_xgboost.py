@@ -85,3 +85,39 @@ def test_data_that_does_not_fit_costs_only_what_needs_it(tmp_path):
     assert len(stepscope.load(tmp_path).tensor("feature_importance/weight", 11)) == 3
     with pytest.raises(ValueError, match="To save shap, pass data="):
         XGBoost(tmp_path, save="shap")
+
+
+def judged(path, rule, **settings):
+    return [each for each in stepscope.check(path, rules={rule: settings}) if each.rule == rule]
+
+
+@pytest.mark.parametrize("settings", [{}, {"gamma": 5, "tree_method": "exact"}])
+def test_tree_depth_is_that_of_the_boosters_own_dump(tmp_path, settings):
+    booster, _ = train(lambda data: [XGBoost(tmp_path)], **settings)
+    depth = max(line.count("\t") for line in booster.get_dump()[-1].splitlines())
+    assert judged(tmp_path, "tree_depth", depth=depth) == []
+    assert len(judged(tmp_path, "tree_depth", depth=depth + 1)) == 1
+
+
+def test_feature_overweight_names_the_features_that_make_the_label(tmp_path):
+    booster, _ = train(lambda data: [XGBoost(tmp_path)])
+    splits = booster.get_score()
+    (found,) = judged(tmp_path, "feature_overweight", features=2)
+    assert sorted(found.evidence["features"]) == [0, 1]
+    assert_allclose(found.evidence["share"], (splits["age"] + splits["b"]) / sum(splits.values()))
+    assert judged(tmp_path, "feature_overweight") == []
+
+
+@pytest.mark.parametrize("settings", [{}, {"objective": "multi:softprob", "num_class": 2}])
+def test_confusion_and_imbalance_agree_with_the_boosters_predictions(tmp_path, settings):
+    train(lambda data: [XGBoost(tmp_path / "good", data=data)], **settings)
+    weak, _ = train(
+        lambda data: [XGBoost(tmp_path / "weak", data=data)], 1, max_depth=1, **settings
+    )
+    predicted = weak.predict(xgboost.DMatrix(FEATURES)).reshape(600, -1)[:, -1] > 0.5
+    recall = min((predicted[label == LABELS] == label).mean() for label in (0, 1))
+    found, *_ = judged(tmp_path, "confusion")
+    assert (found.run, found.evidence["recall"]) == ("weak", pytest.approx(recall))
+    assert judged(tmp_path, "class_imbalance") == []
+    (found,) = judged(tmp_path / "good", "class_imbalance", ratio=1)
+    assert found.evidence["counts"] == LABELS.value_counts().to_dict()

@@ -1,6 +1,7 @@
 """A run's contents, as rules are shown them."""
 
 import heapq
+import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
@@ -52,7 +53,10 @@ class RunView:
         return sorted(found, key=attrgetter("step"))
 
     def other(self, uri: str) -> "RunView":
-        logdir = Logdir(open_for_reading(uri), only_root=True)
+        store = open_for_reading(uri)
+        if os.path.realpath(store.uri) == os.path.realpath(self._run.uri):
+            return self
+        logdir = Logdir(store, only_root=True)
         logdir.refresh()
         if logdir.names and "." not in logdir.names:
             raise NotFoundError(f"Cannot compare with {uri}: it is a logdir, not a run.")

@@ -36,4 +36,4 @@ class StoredRun(Protocol):
         """The lowest rank's whose names match a regular expression, in order of step."""
 
     def other(self, uri: str) -> "StoredRun":
-        """Another run, to compare this one with."""
+        """Another run, to compare this one with, or this one if that is what ``uri`` names."""
