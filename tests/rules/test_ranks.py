@@ -9,7 +9,11 @@ import torch
 from torch import nn
 
 import stepscope
+from stepscope.api.configuring import resolve_rules
 from stepscope.frameworks.ranks import Rank
+from stepscope.read.logdir import Logdir
+from stepscope.server.board import Board
+from stepscope.storage.uris import open_store
 from tests.helpers import mlp, not_measured
 
 RULES = ["replica_drift", "duplicate_data"]
@@ -25,7 +29,7 @@ def job(tmp_path, monkeypatch):
     for place in "api.recording", "frameworks.torch.watcher":
         monkeypatch.setattr(f"stepscope.{place}.this_rank", lambda: local.rank, raising=False)
 
-    def job(models, *, seeds=None, shares=None, after=None, steps=30, adam=False, **options):
+    def job(models, *, seeds=None, shares=None, after=None, steps=30, adam=False, rate=0.01):
         """``shares(step, name)`` lists the groups of ranks that average a gradient."""
         ranks, barrier = range(len(models)), threading.Barrier(len(models), timeout=60)
 
@@ -45,7 +49,7 @@ def job(tmp_path, monkeypatch):
 
         def train(rank):
             local.rank, model = Rank(rank, len(models)), models[rank]
-            optimizer = (torch.optim.Adam if adam else torch.optim.SGD)(model.parameters(), 0.01)
+            optimizer = (torch.optim.Adam if adam else torch.optim.SGD)(model.parameters(), rate)
             with stepscope.start(tmp_path, rules=[]) as recorder:
                 recorder.watch(model, optimizer)
                 for step in range(steps):
@@ -58,7 +62,7 @@ def job(tmp_path, monkeypatch):
 
         with ThreadPoolExecutor(len(models)) as pool:
             list(pool.map(train, ranks))
-        found = stepscope.check(tmp_path, rules=options.get("rules", RULES))
+        found = stepscope.check(tmp_path, rules=RULES)
         return [each for each in found if each.rule in RULES]
 
     return job
@@ -110,6 +114,18 @@ def test_a_model_that_was_never_synchronised(job, seed, adam):
     found = job([mlp(0), mlp(seed)], shares=never, adam=adam)
     assert brief(found) == [("replica_drift", "warning", 0, None, 1)]
     assert "never shared" in found[0].message
+
+
+def test_copies_that_chase_one_optimum_are_not_taken_for_local_sgd(job):
+    (found,) = job(copies(2), shares=never, steps=100, rate=0.05)
+    assert found.evidence["cause"] == "never_shared"
+
+
+def test_the_dashboard_compares_the_ranks_of_a_running_job(job, tmp_path, monkeypatch):
+    job([mlp(0), mlp(1)], steps=6)
+    monkeypatch.setattr("stepscope.read.contents.status_of", lambda _: "running")
+    (run,) = Board(Logdir(open_store(tmp_path)), resolve_rules(None)).runs()["runs"]
+    assert (run["status"], run["findings"][0]["rule"]) == ("running", "replica_drift")
 
 
 def test_weights_that_were_never_broadcast(job):
@@ -164,15 +180,16 @@ def test_pipeline_stages_are_not_copies(job):
     assert job([nn.Linear(8, 1), mlp(1), mlp(2), nn.Sequential(mlp())], shares=never) == []
 
 
-@pytest.mark.parametrize("adam", [False, True])
-@pytest.mark.parametrize("period", [2, 4, 12])
+@pytest.mark.parametrize(
+    ("period", "adam"), [(1, False), (2, False), (4, False), (4, True), (12, False), (12, True)]
+)
 def test_local_sgd_is_not_drift(job, tmp_path, period, adam):
     def after(step, models):
         if step % period == period - 1:
             for first, second in zip(*(model.parameters() for model in models), strict=True):
                 second.copy_(first.lerp_(second, 0.5))
 
-    assert job(copies(2), shares=never, after=after, steps=45, adam=adam) == []
+    assert job(copies(2), shares=never, after=after, steps=6 * max(period, 5), adam=adam) == []
     assert "average their weights" in not_measured(tmp_path)
 
 

@@ -1,6 +1,7 @@
 """Copies of a model that ought to be equal, and are not."""
 
 import heapq
+import math
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ _OPENING = 5
 """The steps from which it is learnt which ranks share which gradients."""
 _SHORTEST_WINDOW, _WINDOW = 200, 4000
 """The steps in which to look for the averaging of local SGD."""
+_ENOUGH = 20
+_FORGOTTEN, _MOSTLY_KEPT = 0.4, 0.8
+_UNLIKELY = math.log(0.05)
 
 
 class _Step(NamedTuple):
@@ -104,8 +108,10 @@ class ReplicaDrift(Rule):
         if not shares:
             if _is_averaged(np.array([each.weights[row] - each.weights[twin] for each in window])):
                 yield not_measured(
-                    "The ranks average their weights at intervals, so those were not compared.",
+                    "The ranks' weights differ but keep coming together, as when they average "
+                    "their weights at intervals. They were not compared further.",
                     step=first,
+                    advice="Unless this is local SGD, check that the gradients are averaged.",
                 )
                 return
             if run.is_running and len(window) < _SHORTEST_WINDOW:
@@ -193,7 +199,8 @@ _CAUSES = {
     ),
     "never_shared": (
         ", which have never shared its gradients",
-        "Wrap the whole model in DistributedDataParallel, and call the wrapper, not its module.",
+        "Wrap the whole model in DistributedDataParallel, and call the wrapper, not its module. "
+        "For local SGD or an ensemble, switch this rule off.",
     ),
     "stopped": (
         ", whose gradients have stopped being equal",
@@ -241,12 +248,25 @@ def _is_averaged(differences: Norms) -> bool:
 
     Weights are measured before they are averaged, so it is never seen to vanish.
     """
-    before, after = differences[:-1].astype(float), differences[1:]
-    carried, sizes = (before * after).sum(1), (before * before).sum(1)
-    for period in range(1, len(before) // 3 + 1):
-        phases = np.arange(len(before)) % period
-        if (np.bincount(phases, carried) < np.bincount(phases, sizes) / 2).any():
-            return True
+    scales = np.linalg.norm(differences.astype(float), axis=0)
+    even = differences[:, scales > 0] / scales[scales > 0]  # so that every parameter has a say
+    before, after = even[:-1], even[1:]
+    sizes = (before * before + after * after).sum(1)
+    # 1 where the difference stays as it was, and about 0 where it begins afresh.
+    kept = 2 * (before * after).sum(1) / np.maximum(sizes, np.finfo(float).tiny)
+    if len(kept) >= _ENOUGH and kept.mean() < _FORGOTTEN:  # they average at every step
+        return True
+    # Copies that chase one optimum also forget at times, so the rhythm must be beyond chance.
+    forgot = kept < _MOSTLY_KEPT
+    for period in range(2, len(kept) // 3 + 1):
+        phases = np.arange(len(kept)) % period
+        hits, tries = np.bincount(phases, forgot), np.bincount(phases)
+        best = np.argmax(hits / tries)
+        if (rate := hits[best] / tries[best]) >= 0.7:
+            chance = (forgot.sum() - hits[best] + 1) / (len(kept) - tries[best] + 2)
+            ways = period * math.comb(tries[best], int(hits[best]))
+            if rate > chance and math.log(ways) + hits[best] * math.log(chance) < _UNLIKELY:
+                return True
     return False
 
 
