@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import stepscope
+from stepscope.api import replaying
 from stepscope.record import incidents, snapshots
 from stepscope.record.clock import StepClock
 from stepscope.record.gaps import Gaps
@@ -67,3 +68,10 @@ def test_no_step_is_forgotten_before_the_rules_have_seen_it(capacity, kept):
         oldest = ring.nearest(0).step
         assert oldest == max(0, step + 1 - kept)
         assert not oldest or judged[-1] >= oldest - 1 + min(kept - 1, snapshots.HINDSIGHT)
+
+
+def test_only_a_run_with_a_saved_step_is_advised_to_replay_it(tmp_path):
+    for choice in "replay", "statistics":
+        train(tmp_path / choice, mlp(), 92, loss=nan_at_90, incidents=choice)
+    (line,) = replaying.advice(tmp_path, stepscope.check(tmp_path))
+    assert f"stepscope replay {tmp_path}/replay --step 90" in line

@@ -101,7 +101,7 @@ def test_a_notebook_stalls_only_in_the_cell_that_trains(seconds, monkeypatch, ce
     names = {"clock": clock, "pulse": beating, "beats": beats, "seconds": seconds}
     kernel = """
 def train():
-    for _ in range(2):
+    for _ in range(3):
         pulse.take()
         clock.place(["loss"], None)
 def wait():
