@@ -46,6 +46,7 @@ bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks.reading
 	.ci/isolated $(BIN)/python -m benchmarks.traffic
+	$(BIN)/python -m benchmarks.diagnosis --set held_out --seeds 11 12 13
 
 $(VENV)/.base: pyproject.toml constraints.txt src/stepscope/formats/_scan.c
 	$(PYTHON) -m venv $(VENV)

@@ -297,3 +297,11 @@ def test_with_no_optimizer_watched_a_bad_gradient_that_is_applied_is_found(tmp_p
             recorder.log({"loss": loss})
             optimizer.step()
     assert birth(tmp_path) == (8, "1", "backward")
+
+
+def test_with_nothing_watched_a_logged_nan_is_reported_at_once(tmp_path):
+    with stepscope.start(tmp_path) as recorder:
+        for value in 1, math.nan:
+            recorder.log({"loss": value})
+        recorder.flush()
+        assert [finding.step for finding in stepscope.load(tmp_path).findings()] == [1]

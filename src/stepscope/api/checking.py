@@ -40,6 +40,8 @@ def diagnose(
 
     Without ``replay``, what the live rules found is taken as it was stored, which is far cheaper.
     """
+    if run.training:
+        return _of(run, [not_measured(f"It is judged as the validation of {run.training.name}.")])
     failures: dict[Finding, None] = {}
 
     def rule_failed(rule: str, why: str) -> None:

@@ -37,7 +37,7 @@ def _scalars(run: RunContents, rank: int) -> Iterator[Scalar]:
     for other in run.held_out:
         tags += [f"{other.name.rpartition('/')[2]}/{tag}" for tag in other.tags()]
         parts += map(other.series, other.tags())
-    if not parts or run.training:
+    if not parts:
         return
     points = Series.join(parts)
     owners = np.repeat(np.arange(len(tags)), [len(part.steps) for part in parts])

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from stepscope.records import Finding, Record, Units
 from stepscope.rules.base import Rule
+from stepscope.rules.settings import Share
 
 _ENOUGH_SAMPLES = 32
 
@@ -25,9 +26,9 @@ class DeadUnits(Rule):
 
     name: ClassVar[str] = "dead_units"
     observes = (Units,)
-    at_start: float = 0.7
+    at_start: Share = 0.7
     """The share that is too much before any training."""
-    later: float = 0.85
+    later: Share = 0.85
 
     def __post_init__(self) -> None:
         self._silences: dict[str, _Silence] = {}

@@ -8,6 +8,7 @@ from typing import ClassVar
 from stepscope.records import Finding, Record, Scalar, Units, Update
 from stepscope.rules.base import Rule, not_measured
 from stepscope.rules.curves import Curve, Losses
+from stepscope.rules.settings import Share
 
 _FEWEST_POINTS_LIVE = 80
 _NOISIEST = 0.15
@@ -19,9 +20,9 @@ class LossNotDecreasing(Rule):
 
     name: ClassVar[str] = "loss_not_decreasing"
     observes = (Scalar, Units, Update)
-    fall: float = 0.25
+    fall: Share = 0.25
     """A loss that has lost this share of its starting level has learnt something."""
-    progress: float = 0.01
+    progress: Share = 0.01
     """So has one that has lost this share, beyond its noise, since its first few points."""
     patience: int = 1000
     """Steps before a running job is judged. A shorter run is judged when it ends."""

@@ -31,6 +31,7 @@ class NonFiniteRule(Rule):
         self._last_sightings: list[NonFinite] = []
         self._harmless: set[tuple[object, ...]] = set()
         self._updated_step: int | None = None
+        self._first_step = math.inf
         self._waiting: dict[str, Scalar] = {}  # bad values that this step's update may explain
         self._broken_step: int | None = None  # the latest step of the current failure
         self._reported: set[object] = set()
@@ -50,10 +51,13 @@ class NonFiniteRule(Rule):
     def _scalar(self, scalar: Scalar) -> Iterator[Finding]:
         if scalar.tag in self._waiting:  # logged again, so no update is coming for the last one
             yield from self._settle(self._sightings)
+        self._first_step = min(self._first_step, scalar.step)
         if not math.isfinite(scalar.value):
             self._waiting[scalar.tag] = scalar
             if scalar.step == self._updated_step:
                 yield from self._settle(self._last_sightings)
+            elif self._updated_step is None and scalar.step > self._first_step:
+                yield from self._settle([])  # nothing is watched, or an update would have come
 
     def _update(self, update: Update) -> Iterator[Finding]:
         sightings, self._sightings = self._sightings, []

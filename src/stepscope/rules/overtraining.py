@@ -7,6 +7,7 @@ from typing import ClassVar
 from stepscope.records import Finding, Record, Scalar
 from stepscope.rules.base import Rule
 from stepscope.rules.curves import Curve, Losses
+from stepscope.rules.settings import Share
 
 
 @dataclass
@@ -18,11 +19,11 @@ class Overtraining(Rule):
 
     name: ClassVar[str] = "overtraining"
     observes = (Scalar,)
-    share: float = 0.6
+    share: Share = 0.6
     """Of the run so far, how much has been in vain."""
     patience: int = 10
     """And at the least, how many evaluations."""
-    gain: float = 0.02
+    gain: Share = 0.02
     """What share of the loss counts as a gain."""
 
     def __post_init__(self) -> None:

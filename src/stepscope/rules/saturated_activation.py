@@ -7,6 +7,7 @@ from typing import ClassVar
 from stepscope.records import Finding, Record, Scalar, Units
 from stepscope.rules.base import Rule
 from stepscope.rules.curves import Losses
+from stepscope.rules.settings import Share
 
 _ENOUGH_VALUES = 64
 
@@ -17,9 +18,9 @@ class SaturatedActivation(Rule):
 
     name: ClassVar[str] = "saturated_activation"
     observes = (Scalar, Units)
-    at_start: float = 0.5
+    at_start: Share = 0.5
     """The share that is too much before any training."""
-    later: float = 0.85
+    later: Share = 0.85
     """And afterwards."""
 
     def __post_init__(self) -> None:

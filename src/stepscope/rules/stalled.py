@@ -19,6 +19,7 @@ class Stalled(Rule):
     """
 
     name: ClassVar[str] = "stalled"
+    observes = (Heartbeat,)
     patience: timedelta = timedelta(minutes=30)
     """The shortest pause that counts: for the first checkpoint, which no history excuses."""
     margin: float = 3.0

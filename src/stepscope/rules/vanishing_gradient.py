@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from stepscope.records import Finding, Record, Update
 from stepscope.rules.base import Rule
+from stepscope.rules.settings import Share
 
 _INTERVAL = 5
 _FEWEST_LAYERS = 4
@@ -29,7 +30,7 @@ class VanishingGradient(Rule):
 
     name: ClassVar[str] = "vanishing_gradient"
     observes = (Update,)
-    ratio: float = 1e-3
+    ratio: Share = 1e-3
     patience: int = 20
     """For how many steps."""
 
