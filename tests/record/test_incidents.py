@@ -6,11 +6,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import stepscope
-from stepscope.api import replaying
 from stepscope.record import incidents, snapshots
 from stepscope.record.clock import StepClock
 from stepscope.record.gaps import Gaps
-from tests.helpers import log_all, mlp, regression_loss, train
+from tests.helpers import cli, log_all, mlp, regression_loss, train
 
 
 def nan_at_90(model, step):
@@ -73,5 +72,5 @@ def test_no_step_is_forgotten_before_the_rules_have_seen_it(capacity, kept):
 def test_only_a_run_with_a_saved_step_is_advised_to_replay_it(tmp_path):
     for choice in "replay", "statistics":
         train(tmp_path / choice, mlp(), 92, loss=nan_at_90, incidents=choice)
-    (line,) = replaying.advice(tmp_path, stepscope.check(tmp_path))
+    (line,) = [line for line in cli("check", tmp_path).stdout.splitlines() if "Replay it" in line]
     assert f"stepscope replay {tmp_path}/replay --step 90" in line

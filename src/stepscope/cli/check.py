@@ -13,6 +13,7 @@ from stepscope.cli.output import (
     ConfigOption,
     JsonOption,
     complain,
+    literal,
     print_findings,
     print_json,
 )
@@ -30,7 +31,7 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Say what went wrong, and where. Exits 1 on a warning or worse."""
-    from stepscope.api import checking
+    from stepscope.api import checking, replaying
 
     if follow:
         findings = _follow(uri, config, as_json=as_json)
@@ -38,6 +39,8 @@ def check(
         findings = checking.check(uri, rules=config)
         (print_json if as_json else print_findings)(findings)
     if not as_json:
+        for line in replaying.advice(uri, findings):
+            print(literal(line).plain)
         problems = sum(finding.severity != "info" and not finding.caused_by for finding in findings)
         print(f"{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
     if any(finding.severity != "info" for finding in findings):
