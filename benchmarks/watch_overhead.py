@@ -37,7 +37,7 @@ def train(workload, steps, recorded, save_all, incidents, turns):
         turns.recv()
         began = time.process_time()
         if recorded:
-            recorder = start(folder, incidents=incidents)
+            recorder = start(folder, on_finding=[], incidents=incidents)
             recorder.watch(model, optimizer)
         for index in range(steps):
             loss = step(index)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cloud
 
 def test_twenty_seconds_without_any_store_cost_no_step_and_no_point(use_service, spool, capfd):
     services = [use_service(name) for name in ("s3", "gs", "az", "oci")]
-    recorders = [stepscope.start(f"{service.uri}/outage") for service in services]
+    recorders = [stepscope.start(f"{service.uri}/outage", rules=[]) for service in services]
     steps = 0
 
     def train_for(seconds):

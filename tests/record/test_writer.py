@@ -95,7 +95,7 @@ def test_a_multiprocessing_child_closes_its_own_run_and_not_its_parents(tmp_path
 def test_a_signal_handler_may_close_in_the_middle_of_logging(tmp_path):
     code = """
         import os, signal, sys, stepscope
-        recorder = stepscope.start(sys.argv[1])
+        recorder = stepscope.start(sys.argv[1], rules=[])
         signal.signal(signal.SIGALRM, lambda *_: (recorder.close(), os._exit(0)))
         signal.setitimer(signal.ITIMER_REAL, 0.05)
         while True:
@@ -109,7 +109,7 @@ def test_a_signal_handler_may_close_in_the_middle_of_logging(tmp_path):
 def test_a_disk_that_fills_warns_once_and_training_goes_on(tmp_path, recovers):
     code = f"""
         import resource, sys, stepscope
-        recorder = stepscope.start(sys.argv[1])
+        recorder = stepscope.start(sys.argv[1], rules=[])
         soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (6001, hard))
         for step in range(1000):

@@ -60,7 +60,7 @@ def test_logging_never_waits_for_the_store(bucket):
 def test_failed_uploads_are_retried_and_told_once(bucket, capsys):
     """User report 4."""
     failed = []
-    with stepscope.start(bucket.uri) as recorder:
+    with stepscope.start(bucket.uri, rules=[]) as recorder:
         bucket.failure = lambda *request: failed.append(request) or unreachable(*request)
         for step in range(1000):
             recorder.log({"loss": -step})
@@ -100,7 +100,7 @@ def test_data_travels_with_no_flush(bucket, monkeypatch):
 
 
 def test_a_run_is_finished_only_once_its_data_is_there(bucket):
-    with stepscope.start(bucket.uri) as recorder:
+    with stepscope.start(bucket.uri, incidents="off") as recorder:
         recorder.log({"loss": float("nan")})
     assert [key.rpartition("/")[2] for _, key, _ in bucket.requests[-2:]] == [
         "tables-000000.records",
