@@ -172,11 +172,12 @@ def test_long_strides_that_go_straight_to_the_goal_are_no_alarm(tmp_path):
     assert problems(tmp_path) == []
 
 
-def test_divergence_leads_the_nan_that_it_ends_in(tmp_path):
+def test_divergence_leads_the_nan_that_it_ends_in(tmp_path, capsys):
     model = stack(nn.Identity, 1)
     train(tmp_path, model, 60, optimizer=torch.optim.SGD(model.parameters(), 0.6))
     assert [rule for rule, _ in leading(tmp_path)] == ["exploding"]
     assert "non_finite" in {finding.rule for finding in problems(tmp_path)}
+    assert "(follows from exploding)" in capsys.readouterr().err
 
 
 def loop(path, clear, parts=1, compiled=False):

@@ -105,7 +105,9 @@ class Actions:
     def _print(self, finding: Finding) -> None:
         # Each rank of a stalled job is somewhere of its own.
         if not self._rank or finding.severity == "critical" or finding.rule == Stalled.name:
-            notify(finding)
+            headline, newline, rest = str(finding).partition("\n")
+            cause = f"  (follows from {finding.caused_by.rule})" if finding.caused_by else ""
+            notify(headline + cause + newline + rest)
 
     def _request_stop(self, finding: Finding) -> None:
         self._stop.request(of_run(finding, self._uri))
