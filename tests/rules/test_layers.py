@@ -91,6 +91,11 @@ def test_a_saturated_layer_leads_its_large_weights(tmp_path, activation):
     assert leading(tmp_path) == [("saturated_activation", "second")]
 
 
+def test_an_activation_is_seen_behind_a_factor(tmp_path):
+    train(tmp_path, Functional(lambda values: torch.tanh(30 * values)), 3)
+    assert leading(tmp_path) == [("saturated_activation", "first")]
+
+
 def test_a_last_sigmoid_that_has_become_sure_is_no_alarm(tmp_path):
     def loss(model, step):
         inputs = torch.randn(64, 8)

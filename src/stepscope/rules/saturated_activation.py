@@ -9,7 +9,7 @@ from stepscope.rules.base import Rule
 from stepscope.rules.curves import Losses
 from stepscope.rules.settings import Share
 
-_ENOUGH_VALUES = 64
+_ENOUGH_VALUES = 16
 
 
 @dataclass

@@ -70,11 +70,15 @@ def activations_of(
             continue
         seen.add(entry)
         sources = [source for source, _ in node.next_functions if source]
-        activation = _ACTIVATIONS.get(_operation(type(node).__name__))
+        activation = activation_of(node)
         layer = producer_of(node, producers) if activation else None
         if activation and layer is not None and (is_hidden or (node, True) not in seen):
             yield layer, (activation, is_hidden)
         pending += [(source, is_hidden or node in producers) for source in sources]
+
+
+def activation_of(node: Any) -> Activation | None:
+    return _ACTIVATIONS.get(_operation(type(node).__name__))
 
 
 def producer_of(activation: Any, producers: Mapping[Any, str]) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepscope.frameworks.torch.graph import activations_of, producer_of
+from stepscope.frameworks.torch.graph import activation_of, activations_of, producer_of
 from stepscope.frameworks.torch.kinds import Layer
 from stepscope.frameworks.torch.tensors import floats_in, is_plain, named_tensors
 from stepscope.frameworks.torch.transfer import fetch, to_host
@@ -25,7 +25,6 @@ _FLAT_BEYOND = {"tanh": 2.65, "sigmoid": 5.3}  # where the slope is a fiftieth o
 _CONVOLUTIONS = (nn.modules.conv._ConvNd,)
 _CHANNELS_FIRST = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
 _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
-_ACTIVATIONS: dict[type, Activation] = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _INVERSES = {"tanh": torch.atanh, "sigmoid": torch.logit}
 _SCALE_MATTERS = (nn.Linear, nn.RNNBase, nn.RNNCellBase, *_CONVOLUTIONS)
 
@@ -36,7 +35,8 @@ class Signals:
         self._producers: dict[Any, str] = {}
         self._activations: dict[str, tuple[Activation, bool]] = {}
         self._loose: dict[str, Activation] = {}
-        """Modules that act on no one layer's output, but on a sum, say."""
+        self._seen: set[Any] = set()
+        self._latest = ""
         self._is_past_the_input = False
 
     def see_layer(self, layer: Layer, args: Any, outputs: list[Tensor]) -> None:
@@ -46,19 +46,31 @@ class Signals:
             given = floats_in(args[:1])
             if given and isinstance(module, _SCALE_MATTERS) and not given[0].grad_fn:
                 self.found[Input, layer.name] = _input(layer.name, given[0])
+        for tensor in floats_in(args[:1]) if self._producers else ():
+            self._see_activation(self._latest, tensor)
         if not (outputs and outputs[0].numel() and outputs[0].dim() and outputs[0].grad_fn):
             return
-        output, node = outputs[0].detach(), outputs[0].grad_fn
-        if (axis := _axis_of_units(module, output)) is not None:
-            self._producers[node] = layer.name
-            self._activations.update((name, (kind, True)) for name, kind in self._loose.items())
-            self._see_units(layer.name, output, axis, None)
-        elif (kind := _ACTIVATIONS.get(type(module))) and not producer_of(node, self._producers):
-            self._loose[layer.name], self._activations[layer.name] = kind, (kind, False)
-            self._see_units(layer.name, output, 1 if output.dim() > 3 else output.dim() - 1, kind)
+        if (axis := _axis_of_units(module, outputs[0])) is not None:
+            self._producers[outputs[0].grad_fn] = self._latest = layer.name
+            self._activations.update((key, (kind, True)) for key, kind in self._loose.items())
+            self._see_units(layer.name, outputs[0].detach(), axis, None)
+        else:
+            is_function = bool(module._modules and self._producers)
+            self._see_activation(self._latest if is_function else layer.name, outputs[0])
+
+    def _see_activation(self, layer: str, tensor: Tensor) -> None:
+        """One that acts on a sum or a multiple is measured by its own output."""
+        node = tensor.grad_fn
+        kind = activation_of(node) if node and tensor.dim() and tensor.numel() else None
+        if kind and node not in self._seen and producer_of(node, self._producers) is None:
+            self._seen.add(node)
+            key = f"{layer} {kind}"
+            self._loose[key], self._activations[key] = kind, (kind, False)
+            axis = 1 if tensor.dim() > 3 else tensor.dim() - 1
+            self._see_units(layer, tensor.detach(), axis, kind)
 
     def see_end(self, model: Layer, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
-        producers, self._producers = self._producers, {}
+        producers, self._producers, self._seen = self._producers, {}, set()
         self._activations.update(activations_of([each.grad_fn for each in outputs], producers))
         for tag, tensor in named_tensors(model.tag, (args, kwargs))[:_MAX_ARGUMENTS]:
             if is_plain(tensor) and tensor.layout is torch.strided and not tensor.grad_fn:
@@ -66,16 +78,19 @@ class Signals:
 
     def _see_units(self, layer: str, output: Tensor, axis: int, applied: str | None) -> None:
         """Taken now, since an activation may overwrite the output. Which one is known later."""
-        if (Units, layer) in self.found:
+        key = f"{layer} {applied}" if applied else layer
+        if (Units, key) in self.found:
             return
         count, others = output.shape[axis], [each for each in range(output.dim()) if each != axis]
         samples, activations = output.numel() // count, self._activations
         peaks = fetch((output.amax(others) if others else output)[:_MAX_UNITS])
         values = _sample(output).float()
-        sample = to_host(_INVERSES[applied](values) if applied in _INVERSES else values)
+        if applied in _INVERSES:  # an output that has rounded to its limit tells no more than this
+            values = _INVERSES[applied](values).clamp(-20, 20)
+        sample = to_host(values)
 
         def record(step: int, wall_time: float) -> Units:
-            activation, is_hidden = activations.get(layer, (None, False))
+            activation, is_hidden = activations.get(key, (None, False))
             sizes = np.abs(sample().numpy().astype(np.float64))
             silent = tuple(unit for unit, peak in enumerate(peaks()) if peak <= 0)
             return Units(
@@ -86,7 +101,7 @@ class Signals:
                 flat_share=float(np.mean(sizes > _FLAT_BEYOND.get(activation or "", np.inf))),
             )
 
-        self.found[Units, layer] = record
+        self.found[Units, key] = record
 
 
 def records(signals: dict[tuple[type, str], Signal], step: int, time: float) -> Iterator[Record]:
