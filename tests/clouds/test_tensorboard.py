@@ -39,7 +39,7 @@ def tensorboard(logdir, *options):
         try:
             yield shown
         finally:
-            process.terminate()
+            process.kill()  # it does not always obey SIGTERM
 
 
 @pytest.mark.parametrize(("name", "synced"), [("s3", False), ("oci", False), ("s3", True)])

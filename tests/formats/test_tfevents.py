@@ -78,4 +78,4 @@ def test_stock_tensorboard_serves_scalars_and_histograms(tmp_path, fast):
                 (step, pytest.approx(128)) for step in (0, 1, 5)
             ]
         finally:
-            process.terminate()
+            process.kill()  # it does not always obey SIGTERM
