@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from stepscope.callbacks.recording import Recording, Target
-from stepscope.rules.tags import is_held_out, is_loss
+from stepscope.rules.tags import is_training_loss
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -72,7 +72,7 @@ class Lightning(Callback):
         self._global_step, losses, self._losses = trainer.global_step, self._losses, []
         self._of_each_step = []
         self._of_each_step = tags = self._log_news(trainer)
-        if losses and not any(is_loss(tag) and not is_held_out(tag) for tag in tags):
+        if losses and not any(map(is_training_loss, tags)):
             self._recording.log({"loss": sum(losses[1:], losses[0])})
         self._recording.step_ended()
 

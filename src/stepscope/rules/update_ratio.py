@@ -26,7 +26,6 @@ class UpdateRatio(Rule):
         self._look: list[TensorStats] = []
         self._began_at_zero: set[str] = set()
         self._ratios: list[tuple[int, float]] = []
-        self._first_size = 0.0
         self._has_reported = False
 
     def observe(self, record: Record) -> Iterator[Finding]:

@@ -40,13 +40,12 @@ class Signals:
         self._is_past_the_input = False
 
     def see_layer(self, layer: Layer, args: Any, outputs: list[Tensor]) -> None:
-        module = layer.module
-        if not self._is_past_the_input and module._parameters and not _only_holds(module):
+        module, given = layer.module, floats_in(args[:1])
+        if not self._is_past_the_input and _has_weights(module):
             self._is_past_the_input = True
-            given = floats_in(args[:1])
             if given and isinstance(module, _SCALE_MATTERS) and not given[0].grad_fn:
                 self.found[Input, layer.name] = _input(layer.name, given[0])
-        for tensor in floats_in(args[:1]) if self._producers else ():
+        for tensor in given if self._producers else ():
             self._see_activation(self._latest, tensor)
         if not (outputs and outputs[0].numel() and outputs[0].dim() and outputs[0].grad_fn):
             return
@@ -110,8 +109,8 @@ def records(signals: dict[tuple[type, str], Signal], step: int, time: float) -> 
         yield from (signal(step, time) for key, signal in signals.items() if key[0] is kind)
 
 
-def _only_holds(module: nn.Module) -> bool:
-    return all(parameter is None for parameter in module._parameters.values())
+def _has_weights(module: nn.Module) -> bool:
+    return any(parameter is not None for parameter in module._parameters.values())
 
 
 def _axis_of_units(module: nn.Module, output: Tensor) -> int | None:
