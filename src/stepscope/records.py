@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal, NamedTuple, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +19,18 @@ __all__ = [
     "HistogramData",
     "ImageData",
     "Input",
+    "Loader",
+    "Metric",
     "NonFinite",
     "Parameter",
     "PrCurveData",
     "Record",
     "Replay",
     "Scalar",
+    "Span",
+    "Startup",
+    "StepTime",
+    "SystemSample",
     "TensorStats",
     "Units",
     "Update",
@@ -36,6 +42,7 @@ Role: TypeAlias = Literal[
 ]
 Mode: TypeAlias = Literal["train", "eval", "predict"]
 Phase: TypeAlias = Literal["input", "forward", "backward"]
+StepPhase: TypeAlias = Literal["data", "forward", "backward", "optimizer", "evaluation", "other"]
 ReplayPhase: TypeAlias = Literal["weights", "input", "forward", "loss", "backward"]
 NonFiniteKind: TypeAlias = Literal["nan", "inf", "-inf"]
 MediaKind: TypeAlias = Literal["histogram", "image", "audio", "text", "pr_curve"]
@@ -43,6 +50,7 @@ Activation: TypeAlias = Literal["relu", "tanh", "sigmoid"]
 Outcome: TypeAlias = Literal["applied", "skipped", "unfinished", "unknown"]
 
 SEVERITIES: Final[tuple[Severity, ...]] = ("info", "warning", "critical")
+STEP_PHASES: Final[tuple[StepPhase, ...]] = get_args(StepPhase)
 BINS: Final = 64
 """How many a ``TensorStats`` histogram has, unless all of its values are equal."""
 
@@ -229,6 +237,79 @@ class Heartbeat:
     user_frame: str | None
 
 
+@dataclass(slots=True)
+class StepTime:
+    """Where the seconds went from the end of the step before until ``wall_time``.
+
+    The six phases add up to all of them. ``waiting`` is the part of ``forward`` and ``backward``
+    that was spent on other ranks. If no data loader was seen, ``data`` is inferred: it is all of
+    the pause before each forward pass. A step is steady unless it is warm-up, or was profiled.
+    """
+
+    step: int
+    wall_time: float
+    data: float
+    forward: float
+    backward: float
+    optimizer: float
+    evaluation: float
+    other: float
+    waiting: float = 0.0
+    data_is_inferred: bool = False
+    is_steady: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of the user's own code, which began at ``start`` and was over by ``wall_time``."""
+
+    step: int
+    wall_time: float
+    name: str
+    start: float
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Startup:
+    """An attempt's first step ended, this many ``seconds`` after its process began."""
+
+    step: int
+    wall_time: float
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    """Training began a pass over a data loader, in a process whose share is this many ``cores``."""
+
+    step: int
+    wall_time: float
+    workers: int
+    cores: float
+
+
+class Metric(NamedTuple):
+    """A system metric. ``device`` is such as ``cpu3`` or ``gpu0``, and empty for the whole host."""
+
+    name: str
+    device: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SystemSample:
+    """The state of a host. ``values`` follows ``metrics``, and is NaN for what did not answer.
+
+    It is steady if it was taken in training, and not in warm-up, evaluation or a pause.
+    """
+
+    step: int
+    wall_time: float
+    metrics: tuple[Metric, ...]
+    values: NDArray[np.float32]
+    is_steady: bool = True
+
+
 @dataclass(frozen=True, slots=True)
 class Gap:
     """Something that should have been recorded was not, from ``step`` on."""
@@ -327,7 +408,10 @@ class Capture:
         return tensor_name(self.role, self.tag)
 
 
-Record: TypeAlias = Scalar | Update | TensorStats | NonFinite | Batch | Input | Units | Heartbeat
+Record: TypeAlias = (
+    Scalar | Update | TensorStats | NonFinite | Batch | Input | Units | Heartbeat
+    | StepTime | Span | Startup | Loader | SystemSample
+)  # fmt: skip
 """What a rule observes. Later releases add members, so ignore the ones you do not know."""
 
 

@@ -14,8 +14,9 @@ from stepscope.read import stream
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
 from stepscope.read.tensors import TensorIndex
-from stepscope.records import Scalar, TensorStats, Update
-from stepscope.rules.stored import R, SavedTensor
+from stepscope.read.timing import timing_of
+from stepscope.records import Scalar, StepTime, SystemSample, TensorStats, Update
+from stepscope.rules.stored import R, SavedTensor, StepTimes
 from stepscope.storage.uris import open_for_reading
 
 
@@ -34,12 +35,19 @@ class RunView:
         elif kind is Update:
             tables = (each if whole else each.own for each in measured)
             streams = [chain.from_iterable(blocks) for each in tables for blocks in each.updates()]
+        elif kind is StepTime:
+            streams = [chain.from_iterable(each.own.phases()) for each in measured]
+        elif kind is SystemSample:
+            streams = [chain.from_iterable(run) for each in measured for run in each.own.system()]
         elif kind is TensorStats and whole:
             streams = [each.stats() for each in measured]
         else:
             row_type: Any = kind
             streams = [each.own.rows(row_type) for each in measured]
         return heapq.merge(*streams, key=attrgetter("wall_time"))
+
+    def step_times(self) -> dict[int, StepTimes]:
+        return timing_of(self._run).steps()
 
     def tensors(self, pattern: str) -> list[SavedTensor]:
         index = self._index

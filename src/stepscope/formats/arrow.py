@@ -22,6 +22,25 @@ def numbers(values: NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), values.size, [None, buffer])
 
 
+def truths(values: NDArray[np.bool_]) -> pa.Array:
+    return pa.Array.from_buffers(pa.bool_(), len(values), [None, _bits(values)])
+
+
+def lists(counts: NDArray[np.int32], values: NDArray[Any]) -> pa.Array:
+    """A column of lists of these lengths, which take the values in turn."""
+    items, offsets = numbers(values), np.append(0, counts.cumsum()).astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets)]
+    return pa.Array.from_buffers(pa.list_(items.type), len(counts), buffers, children=[items])
+
+
+def to_numpy(array: pa.Array, dtype: type[np.generic]) -> NDArray[Any]:
+    """A copy of a column that has no nulls."""
+    if array.type == pa.bool_():
+        bits = np.unpackbits(np.frombuffer(array.buffers()[1], np.uint8), bitorder="little")
+        return bits[array.offset :][: len(array)].astype(dtype)
+    return np.from_dlpack(array).astype(dtype)
+
+
 def column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     """A column of strings, booleans, 64-bit numbers or lists of those. ``None`` is null."""
     children = None
@@ -66,5 +85,5 @@ def _offsets(items: Sequence[Sequence[Any]]) -> pa.Buffer:
     return pa.py_buffer(np.fromiter(accumulate(map(len, items), initial=0), np.int32))
 
 
-def _bits(values: Sequence[bool]) -> pa.Buffer:
+def _bits(values: Sequence[bool] | NDArray[np.bool_]) -> pa.Buffer:
     return pa.py_buffer(np.packbits(np.array(values, bool), bitorder="little"))

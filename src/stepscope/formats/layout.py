@@ -3,9 +3,11 @@
 import os
 import re
 import socket
+import time
 from typing import Literal, NamedTuple
 
 FOLDER = "stepscope"
+PROFILE_REQUEST = f"{FOLDER}/profile-request.json"
 
 _WRITER = r"\d{4,}-[0-9a-f]{8}(?:-r\d+)?"
 _OWN_FILE = re.compile(
@@ -19,6 +21,7 @@ _OWN_EVENTS = re.compile(
 _INCIDENT = re.compile(
     rf"(?P<folder>{FOLDER}/(?P<writer>{_WRITER})/incidents/[^/]+)/incident\.json"
 )
+_WINDOW = re.compile(rf"{FOLDER}/(?P<writer>{_WRITER})/profiles/[^/]+\.json")
 _TRIAL = re.compile(r"\d{9,11}\.\d+")
 
 
@@ -80,9 +83,24 @@ def incident_at(path: str) -> tuple[str, str] | None:
     return (found["writer"], found["folder"]) if found else None
 
 
+def window_path(writer: str, window: str, suffix: str) -> str:
+    return f"{FOLDER}/{writer}/profiles/{window}.{suffix}"
+
+
+def window_at(path: str) -> str | None:
+    """The writer of a deep window, if this path in a run is that of its index."""
+    found = _WINDOW.fullmatch(path)
+    return found["writer"] if found else None
+
+
+def trace_path(writer: str, began: float, suffix: str) -> str:
+    """Where TensorBoard's profile plugins look for it."""
+    folder = time.strftime("%Y_%m_%d_%H_%M_%S", time.gmtime(began))
+    return f"plugins/profile/{folder}/{_host()}.rank-{rank_of(writer)}.{suffix}"
+
+
 def events_path(writer: str, segment: int, *, started: float) -> str:
-    host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())[:64]
-    name = f"events.out.tfevents.{int(started):010d}.{host}.{writer}.{segment:06d}"
+    name = f"events.out.tfevents.{int(started):010d}.{_host()}.{writer}.{segment:06d}"
     return rank_prefix(rank_of(writer)) + name
 
 
@@ -101,3 +119,7 @@ def identify(path: str) -> RunFile | None:
     if f"/{folder}/".endswith(f"/{rank_prefix(rank_of(writer))}") and rank_of(writer):
         folder = folder.rpartition("/")[0]
     return RunFile(folder or ".", "events", writer)
+
+
+def _host() -> str:
+    return re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())[:64]

@@ -2,15 +2,17 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from stepscope.errors import FormatError
-from stepscope.formats import arrow, updates
+from stepscope.formats import arrow, phases, system, updates
 from stepscope.formats.framing import frame
+from stepscope.formats.phases import PhaseBlock
 from stepscope.formats.plain import plain
+from stepscope.formats.system import SystemBlock
 from stepscope.formats.updates import UpdateBlock
 from stepscope.records import (
     Batch,
@@ -18,15 +20,20 @@ from stepscope.records import (
     Finding,
     Heartbeat,
     Input,
+    Loader,
+    Metric,
     NonFinite,
     Parameter,
     Record,
+    Span,
+    Startup,
+    SystemSample,
     TensorStats,
     Units,
     Update,
 )
 
-Row: TypeAlias = UpdateBlock | Record | Capture | Finding
+Row: TypeAlias = UpdateBlock | PhaseBlock | SystemBlock | Record | Capture | Finding
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 
@@ -68,6 +75,12 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         {"step": _INT, "stack": _TEXT, "user_frame": _TEXT}
         | dict.fromkeys(["wall_time", "idle", "longest_pause"], _FLOAT),
     ),
+    Span: (
+        "spans",
+        {"step": _INT, "wall_time": _FLOAT, "name": _TEXT, "start": _FLOAT, "seconds": _FLOAT},
+    ),
+    Startup: ("startups", {"step": _INT, "wall_time": _FLOAT, "seconds": _FLOAT}),
+    Loader: ("loaders", {"step": _INT, "wall_time": _FLOAT, "workers": _INT, "cores": _FLOAT}),
     Capture: (
         "captures",
         {"step": _INT, "wall_time": _FLOAT}
@@ -84,6 +97,9 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
     ),
 }
 _TYPES = {name: kind for kind, (name, _) in _TABLES.items()}
+_BLOCKS: dict[str, Callable[[pa.RecordBatch], Row]] = {
+    each.TABLE: each.decode for each in (updates, phases, system)
+}
 _JSON_COLUMNS = ("evidence", "caused_by")
 
 
@@ -91,13 +107,20 @@ def encode(records: Iterable[object]) -> bytes:
     """Frame the records that belong in a table."""
     rows: dict[type, list[Any]] = defaultdict(list)
     blocks: dict[tuple[Parameter, ...], list[Update]] = defaultdict(list)
+    samples: dict[tuple[Metric, ...], list[SystemSample]] = defaultdict(list)
+    payloads = []
     for record in records:
         if isinstance(record, Update):
             if record.parameters:
                 blocks[record.parameters].append(record)
         elif type(record) in _TABLES:
             rows[type(record)].append(record)
-    payloads = [_encode_rows(kind, each) for kind, each in rows.items()]
+        elif isinstance(record, SystemSample):
+            samples[record.metrics].append(record)
+        elif isinstance(record, PhaseBlock):
+            payloads.append(phases.encode(record))
+    payloads += [system.encode(SystemBlock.of(each)) for each in samples.values()]
+    payloads += [_encode_rows(kind, each) for kind, each in rows.items()]
     payloads += [updates.encode(UpdateBlock.of(each)) for each in blocks.values()]
     return b"".join(map(frame, payloads))
 
@@ -107,8 +130,8 @@ def decode(payload: bytes) -> list[Row]:
     try:
         batch = arrow.decode(payload)
         name = batch.schema.metadata[b"table"].decode()
-        if name == updates.TABLE:
-            return [updates.decode(batch)]
+        if name in _BLOCKS:
+            return [_BLOCKS[name](batch)]
         if name not in _TYPES:
             return []
         kind = _TYPES[name]

@@ -8,13 +8,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stepscope.errors import NotFoundError
-from stepscope.read import frames
+from stepscope.read import frames, timing_frames
 from stepscope.read.contents import RunContents
 from stepscope.read.history import History, require_history
 from stepscope.read.logdir import Logdir
 from stepscope.read.media import StoredMedia
 from stepscope.read.status import Status
 from stepscope.read.tensors import Key, TensorIndex
+from stepscope.read.timing import timing_of
 from stepscope.records import Finding
 from stepscope.rules.diagnosis import in_order, of_run
 from stepscope.rules.ranks import across_ranks
@@ -74,6 +75,20 @@ class Run:
         if rank not in (None, *ranks):
             raise NotFoundError(f"Cannot read rank {rank} of {self.uri}: it recorded nothing.")
         frame = frames.stats(ranks[min(ranks) if rank is None else rank], layer)
+        warn_about(self._contents, "all")
+        return frame
+
+    def spans(self, *, history: History = "latest") -> pd.DataFrame:
+        """The phases that each step of each rank was made of, and the user's own spans."""
+        require_history(history)
+        frame = timing_frames.spans(timing_of(self._contents, history))
+        warn_about(self._contents, "all")
+        return frame
+
+    def system(self, *, history: History = "latest") -> pd.DataFrame:
+        """A row for each sample of each metric of each host, with its ``unit``."""
+        require_history(history)
+        frame = timing_frames.system(timing_of(self._contents, history))
         warn_about(self._contents, "all")
         return frame
 

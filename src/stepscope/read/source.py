@@ -11,15 +11,17 @@ from stepscope.formats import framing, layout, manifest, tables
 from stepscope.formats.framing import Span
 from stepscope.formats.layout import RunFile
 from stepscope.formats.manifest import Manifest
+from stepscope.formats.phases import PhaseBlock
 from stepscope.formats.scanning import EventScanner
+from stepscope.formats.system import SystemBlock
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.tail import Tail
-from stepscope.records import Capture, Finding, Parameter, Record
+from stepscope.records import Capture, Finding, Metric, Parameter, Record
 from stepscope.storage.store import Entry, Store
 
-Part = TypeVar("Part", Series, UpdateBlock)
+Part = TypeVar("Part", Series, UpdateBlock, PhaseBlock, SystemBlock)
 
 _LARGE_PART = 1 << 18
 
@@ -44,6 +46,8 @@ class Source:
         self.first_time, self.last_time = math.inf, -math.inf
 
         self.updates: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
+        self.phases: list[PhaseBlock] = []
+        self.system: dict[tuple[Metric, ...], list[SystemBlock]] = defaultdict(list)
         self.rows: list[Record | Finding] = []
         self.captures: dict[str, list[Capture]] = defaultdict(list)
         self.tensor_files: dict[str, str] = {}
@@ -121,6 +125,10 @@ class Source:
             for row in rows:
                 if isinstance(row, UpdateBlock):
                     _append(self.updates[row.parameters], row, lambda part: part.flags.size)
+                elif isinstance(row, PhaseBlock):
+                    _append(self.phases, row, lambda part: part.codes.size)
+                elif isinstance(row, SystemBlock):
+                    _append(self.system[row.metrics], row, lambda part: part.values.size)
                 elif isinstance(row, Capture):
                     self.captures[row.name].append(row)
                 else:

@@ -10,18 +10,32 @@ from stepscope.formats.layout import rank_prefix
 from stepscope.read.contents import RunContents
 from stepscope.read.series import Series
 from stepscope.read.shards import Pooled
-from stepscope.records import Batch, Heartbeat, Input, NonFinite, Record, Scalar, Units
+from stepscope.records import (
+    Batch,
+    Heartbeat,
+    Input,
+    Loader,
+    NonFinite,
+    Record,
+    Scalar,
+    Span,
+    Startup,
+    Units,
+)
 
 _BATCH = 1 << 16
+_ROWS = (NonFinite, Batch, Input, Units, Heartbeat, Span, Startup, Loader)
 
 
 def records(run: RunContents, rank: int, measured: list[Pooled]) -> Iterator[Record]:
     # A writer's clock always advances. Within one moment, merge keeps the order given here.
     streams: list[Iterator[Record]] = [
-        *(_rows(measured, kind) for kind in (NonFinite, Batch, Input, Units, Heartbeat)),
+        *(_rows(measured, kind) for kind in _ROWS),
         *(chain.from_iterable(blocks) for each in measured for blocks in each.updates()),
         chain.from_iterable(each.stats() for each in measured),
         _scalars(run, rank),
+        chain.from_iterable(block for each in measured for block in each.own.phases()),
+        *(chain.from_iterable(blocks) for each in measured for blocks in each.own.system()),
     ]
     return heapq.merge(*streams, key=lambda record: record.wall_time)
 

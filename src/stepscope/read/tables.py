@@ -1,6 +1,6 @@
 """What stands of one writer's tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import TypeVar
@@ -8,6 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from stepscope.formats.manifest import tensor_counter
+from stepscope.formats.phases import PhaseBlock
+from stepscope.formats.system import SystemBlock
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read import history as histories
 from stepscope.read.history import History
@@ -15,6 +17,7 @@ from stepscope.read.source import Source
 from stepscope.records import Capture, Finding, Record
 
 Row = TypeVar("Row", bound=Record | Finding)
+Block = TypeVar("Block", UpdateBlock, PhaseBlock, SystemBlock)
 
 
 class Tables:
@@ -27,9 +30,14 @@ class Tables:
 
     def updates(self) -> Iterator[list[UpdateBlock]]:
         """Runs of blocks, each in the order it was written."""
-        for blocks in self.source.updates.values():
-            kept = (block.select(block.steps < self._limit) for block in blocks)
-            yield [block for block in kept if len(block.steps)]
+        return (self._standing(blocks) for blocks in self.source.updates.values())
+
+    def phases(self) -> list[PhaseBlock]:
+        return self._standing(self.source.phases)
+
+    def system(self) -> Iterator[list[SystemBlock]]:
+        """Runs of blocks of the same metrics."""
+        return filter(None, (self._standing(blocks) for blocks in self.source.system.values()))
 
     def rows(self, kind: type[Row]) -> Iterator[Row]:
         # A finding with no step is about its attempt as a whole.
@@ -50,3 +58,7 @@ class Tables:
             }
             masks = histories.standing(tensor_counter(name), written, self._sources)
             yield from compress(rows, next(masks))
+
+    def _standing(self, blocks: Iterable[Block]) -> list[Block]:
+        kept = (block.select(block.steps < self._limit) for block in blocks)
+        return [block for block in kept if len(block.steps)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stepscope.records import Mode
@@ -21,6 +22,16 @@ class SavedTensor(NamedTuple):
     load: Callable[[], NDArray[Any]]
 
 
+class StepTimes(NamedTuple):
+    """A rank's ``StepTime`` records as arrays. ``seconds`` has a column for each phase."""
+
+    steps: NDArray[np.int64]
+    seconds: NDArray[np.float64]
+    waiting: NDArray[np.float64]
+    data_is_inferred: NDArray[np.bool_]
+    is_steady: NDArray[np.bool_]
+
+
 class StoredRun(Protocol):
     @property
     def ranks(self) -> Sequence[int]:
@@ -31,6 +42,9 @@ class StoredRun(Protocol):
 
     def records(self, kind: type[R], rank: int | None = None) -> Iterator[R]:
         """One rank's own records of a type, or by default the lowest's with shards made whole."""
+
+    def step_times(self) -> dict[int, StepTimes]:
+        """Those of each rank that timed its steps."""
 
     def tensors(self, pattern: str) -> list[SavedTensor]:
         """The lowest rank's whose names match a regular expression, in order of step."""

@@ -1,0 +1,68 @@
+"""Where a run's time went on each rank, and what its hosts were doing."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepscope.formats.phases import PhaseBlock
+from stepscope.formats.system import SystemBlock
+from stepscope.read.contents import RunContents
+from stepscope.read.history import History
+from stepscope.read.series import Series
+from stepscope.records import Metric, Span
+from stepscope.rules.stored import StepTimes
+
+
+class Timing(NamedTuple):
+    """Ranks are in order, and so are hosts. One that recorded nothing of a kind is left out."""
+
+    phases: dict[int, PhaseBlock]
+    spans: dict[int, list[Span]]
+    system: dict[str, list[SystemBlock]]
+
+    def steps(self) -> dict[int, StepTimes]:
+        return {rank: step_times(block) for rank, block in self.phases.items()}
+
+    def metrics(self) -> dict[tuple[str, Metric], Series]:
+        """Each host's values of each metric."""
+        parts = defaultdict(list)
+        for host, blocks in self.system.items():
+            for block in blocks:
+                for metric, values in zip(block.metrics, block.values.T, strict=True):
+                    parts[host, metric].append(Series(block.steps, block.wall_times, values))
+        return {key: Series.join(each) for key, each in parts.items()}
+
+
+def timing_of(run: RunContents, history: History = "latest") -> Timing:
+    phases: dict[int, list[PhaseBlock]] = defaultdict(list)
+    spans: dict[int, list[Span]] = defaultdict(list)
+    system: dict[str, list[SystemBlock]] = defaultdict(list)
+    for tables in sorted(run.tables(history), key=lambda each: each.source.rank):
+        source = tables.source
+        phases[source.rank] += tables.phases()
+        spans[source.rank] += tables.rows(Span)
+        host = str(source.manifest.process.get("host", "")) if source.manifest else ""
+        system[host] += map(SystemBlock.join, tables.system())
+    return Timing(
+        {rank: PhaseBlock.join(blocks) for rank, blocks in phases.items() if blocks},
+        {rank: rows for rank, rows in spans.items() if rows},
+        {
+            host: sorted(blocks, key=lambda block: block.wall_times[0])
+            for host, blocks in system.items()
+            if blocks
+        },
+    )
+
+
+def step_times(block: PhaseBlock) -> StepTimes:
+    """A row that stands for several steps, as where few are logged, gives the mean of those."""
+    totals = block.totals() / _steps_covered(block.steps)[:, None]
+    return StepTimes(
+        block.steps, totals[:, :-1], totals[:, -1], block.data_is_inferred, block.is_steady
+    )
+
+
+def _steps_covered(steps: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.diff(steps, prepend=steps[0] - 1).clip(min=1)
