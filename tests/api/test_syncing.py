@@ -86,8 +86,10 @@ def test_the_command_makes_a_last_pass_when_it_is_told_to_stop(tmp_path):
     command = [sys.executable, "-m", "stepscope", "sync", source, dest, "--follow"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert "Following" in process.stdout.readline()
-        log_all(source, [1, 2])
-        process.send_signal(signal.SIGTERM)
+        try:
+            log_all(source, [1, 2])
+        finally:
+            process.send_signal(signal.SIGTERM)
         assert "Copied" in process.stdout.read()
     assert (process.returncode, files(dest)) == (0, files(source))
 

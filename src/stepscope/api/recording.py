@@ -19,11 +19,13 @@ from stepscope.formats.plain import plain
 from stepscope.formats.process import this_process
 from stepscope.frameworks import InstalledFrameworks
 from stepscope.frameworks.board import next_board
+from stepscope.frameworks.profilers import start_trace
 from stepscope.frameworks.ranks import Rank, this_rank
 from stepscope.notices import notify
 from stepscope.record.actions import OnFinding, may_stop, redact, resolve_actions
 from stepscope.record.collection import Collections, choices, resolve_collections
 from stepscope.record.incidents import Keep
+from stepscope.record.profiling.options import Profile, resolve_profile
 from stepscope.record.recorder import Recorder
 from stepscope.record.values import as_step
 from stepscope.record.writer import Writer
@@ -44,6 +46,7 @@ def start(
     on_finding: OnFinding | None = None,
     incidents: Keep = "statistics",
     ranks: Literal["one", "all"] = "one",
+    profile: Profile | None = None,
 ) -> Recorder:
     """Begin recording a run, or a new attempt at an existing one.
 
@@ -61,6 +64,8 @@ def start(
             steps before, or nothing (``"off"``). ``"replay"`` adds that step's batch and weights,
             for which it copies those of every step.
         ranks: Whose scalars and tensors a distributed job keeps. Every rank's health is recorded.
+        profile: A ``range`` of steps over which to run the framework's profiler and Python's, or
+            a mapping of settings. Step phases and system metrics are on unless it is ``False``.
     """
     if is_disabled():
         return Recorder("" if uri is None else os.fspath(uri), None, InstalledFrameworks())
@@ -72,6 +77,7 @@ def start(
     routes = resolve_actions(on_finding, [rule.name for rule in chosen.live])
     settings = json.loads(redact(routes, json.dumps(settings)))
     choices("choice of incidents", [incidents], get_args(Keep))
+    resolve_profile(profile)  # refuse it before anything is written
     rank = this_rank()
     logs = "all" in choices("choice of ranks", [ranks], ("one", "all")) or rank.number == 0
     store = open_for_reading(_new_run_path(rank) if uri is None else uri)
@@ -90,7 +96,8 @@ def start(
     )
     make = partial(Writer, collections=wanted, logs=logs)
     board = next_board() if rank.world_size > 1 and may_stop(routes) else None
-    lead = partial(make, incidents=incidents, routes=routes, find_board=board)
+    profiling = resolve_profile(profile, attempt.first_step), start_trace
+    lead = partial(make, incidents=incidents, routes=routes, find_board=board, profile=profiling)
     writer = with_outbox(store, lambda outbox: lead(outbox, manifest, chosen.live))
     place = store.root if isinstance(store, LocalStore) else store.uri
 

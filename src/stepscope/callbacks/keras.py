@@ -1,6 +1,7 @@
 """``stepscope.callbacks.Keras``."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 import keras
@@ -19,6 +20,7 @@ class Keras(keras.callbacks.Callback):
         super().__init__()
         self._recording = Recording(target, options)
         self._fit: Fit | None = None
+        self._evaluation = ExitStack()
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._let_go()  # Keras does not say when fit has raised
@@ -34,6 +36,13 @@ class Keras(keras.callbacks.Callback):
         except StopTraining:
             self._let_go()
             raise
+
+    def on_test_begin(self, logs: _Logs = None) -> None:
+        if self._fit and (recorder := self._recording.recorder):
+            self._evaluation.enter_context(recorder.span("evaluation"))
+
+    def on_test_end(self, logs: _Logs = None) -> None:
+        self._evaluation.close()
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         named = {"epoch_loss" if tag == "loss" else tag: each for tag, each in (logs or {}).items()}

@@ -10,6 +10,7 @@ from stepscope.errors import StopTraining
 from stepscope.record.actions import resolve_actions
 from stepscope.record.collection import resolve_collections
 from stepscope.record.guard import Guard
+from stepscope.record.profiling.options import resolve_profile
 from stepscope.record.recorder import Recorder
 from stepscope.record.writer import Writer
 from stepscope.storage.uris import Uri
@@ -28,6 +29,7 @@ class Recording:
         if "collections" in options:
             self._options["collections"] = resolve_collections(options["collections"])
         resolve_actions(options.get("on_finding"), None)
+        resolve_profile(options.get("profile"))
         self.recorder = target if isinstance(target, Recorder) else None
         self._guard: Guard | None = None
 

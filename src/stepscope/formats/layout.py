@@ -7,7 +7,6 @@ import time
 from typing import Literal, NamedTuple
 
 FOLDER = "stepscope"
-PROFILE_REQUEST = f"{FOLDER}/profile-request.json"
 
 _WRITER = r"\d{4,}-[0-9a-f]{8}(?:-r\d+)?"
 _OWN_FILE = re.compile(
@@ -81,6 +80,10 @@ def incident_at(path: str) -> tuple[str, str] | None:
     """The writer and the folder of an incident, if this path in a run is that of its index."""
     found = _INCIDENT.fullmatch(path)
     return (found["writer"], found["folder"]) if found else None
+
+
+def request_path(attempt: int) -> str:
+    return f"{FOLDER}/profile-request-{attempt:04d}.json"
 
 
 def window_path(writer: str, window: str, suffix: str) -> str:

@@ -40,13 +40,12 @@ class PhaseBlock:
         masks = [rows] * 5 + [rows.repeat(self.counts)] * 2
         return type(self)(*(each[mask] for each, mask in zip(self._columns(), masks, strict=True)))
 
-    def totals(self) -> NDArray[np.float64]:
-        """A row for each step: the seconds of each phase, and then those spent waiting."""
-        size, width = len(self.steps), len(STEP_PHASES) + 1
-        rows = np.arange(size).repeat(self.counts)
-        totals = np.bincount(rows * width + self.codes % WAITING, self.seconds, size * width)
-        totals[width - 1 :: width] = np.bincount(rows, self.seconds * (self.codes >= WAITING), size)
-        return totals.reshape(size, width).astype(np.float64, copy=False)
+    def totals(self, *, only_waits: bool = False) -> NDArray[np.float64]:
+        """Seconds, with a row for each step and a column for each phase."""
+        size, width = len(self.steps), len(STEP_PHASES)
+        cells = np.arange(size).repeat(self.counts) * width + self.codes % WAITING
+        seconds = self.seconds * (self.codes >= WAITING) if only_waits else self.seconds
+        return np.bincount(cells, seconds, size * width).reshape(size, width).astype(np.float64)
 
     def starts(self) -> NDArray[np.float64]:
         """The wall time at which each stretch began."""
@@ -56,8 +55,10 @@ class PhaseBlock:
         return starts
 
     def __iter__(self) -> Iterator[StepTime]:
-        when, marks = (self.steps, self.wall_times), (self.data_is_inferred, self.is_steady)
-        return map(StepTime, *(each.tolist() for each in (*when, *self.totals().T, *marks)))
+        waits = self.totals(only_waits=True).sum(axis=1)
+        columns = self.steps, self.wall_times, *self.totals().T, waits
+        marks = self.data_is_inferred, self.is_steady
+        return map(StepTime, *(each.tolist() for each in (*columns, *marks)))
 
     def _columns(self) -> list[NDArray[Any]]:
         return [getattr(self, field.name) for field in fields(self)]

@@ -21,6 +21,8 @@ _statistics = jax.jit(partial(reductions.statistics, _OPERATIONS))
 
 
 class JaxBackend:
+    framework = "jax"
+
     def __init__(self) -> None:
         self._weights, self._gradients = _Namer(), _Namer()
 

@@ -58,10 +58,9 @@ def timing_of(run: RunContents, history: History = "latest") -> Timing:
 
 def step_times(block: PhaseBlock) -> StepTimes:
     """A row that stands for several steps, as where few are logged, gives the mean of those."""
-    totals = block.totals() / _steps_covered(block.steps)[:, None]
-    return StepTimes(
-        block.steps, totals[:, :-1], totals[:, -1], block.data_is_inferred, block.is_steady
-    )
+    covered = _steps_covered(block.steps)[:, None]
+    seconds, waiting = block.totals() / covered, block.totals(only_waits=True) / covered
+    return StepTimes(block.steps, seconds, waiting, block.data_is_inferred, block.is_steady)
 
 
 def _steps_covered(steps: NDArray[np.int64]) -> NDArray[np.int64]:

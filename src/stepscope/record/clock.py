@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 _TICK = 1e-6
 
@@ -21,6 +21,8 @@ class StepClock:
         """The training thread: the one that last ended a step."""
         self.follows_optimizer = False
         self.step_is_over = False
+        self.on_end: Callable[[int], None] = lambda step: None
+        """Told of each step when it ends: with no optimizer, at its first ``log``, and again."""
         self._logged_at: dict[str, int] = {}
         self._time = 0.0
 
@@ -39,6 +41,8 @@ class StepClock:
 
     def end_step(self) -> None:
         self.step_is_over, self.thread = True, threading.get_ident()
+        if self.follows_optimizer:
+            self.on_end(self.step)
 
     def place(self, tags: Collection[str], step: int | None) -> int:
         """The step under which a call to ``log`` files these tags."""
@@ -50,6 +54,8 @@ class StepClock:
             return step
         self._logged_at.update(dict.fromkeys(tags, self.step))
         self.last_step = self.step
+        if not self.follows_optimizer:
+            self.on_end(self.step)
         return self.step
 
     def _follow_log(self, tags: Collection[str], step: int | None) -> None:

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeAlias
@@ -101,6 +102,18 @@ class Recorder:
                 self._capture(writer, "custom", name, value, at, mode)
             except Exception as error:
                 writer.gaps.report(f"the tensor {name!r}", describe(error))
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """Time a ``with`` block. One that is named after a phase of the step counts as that.
+
+        Those are ``data``, ``forward``, ``backward``, ``optimizer`` and ``evaluation``.
+        """
+        if writer := self._open_writer():
+            try:
+                return writer.profiler.span(as_tag(name))
+            except TypeError as error:
+                writer.gaps.report(f"the span {name!r}", str(error))
+        return nullcontext()
 
     def flush(self) -> None:
         """Return once everything so far is on this machine's disk, and start its upload."""

@@ -11,6 +11,7 @@ from stepscope.errors import describe
 from stepscope.formats import hparams, layout, tables, tfevents
 from stepscope.formats import manifest as manifests
 from stepscope.formats.manifest import Manifest
+from stepscope.formats.phases import PhaseBlock
 from stepscope.formats.plain import text
 from stepscope.record.actions import Actions, Route, may_stop, redact
 from stepscope.record.captures import Captures
@@ -18,13 +19,15 @@ from stepscope.record.clock import StepClock
 from stepscope.record.collection import Collection
 from stepscope.record.gaps import Gaps
 from stepscope.record.incidents import Incidents, Keep
+from stepscope.record.profiling.options import Options
+from stepscope.record.profiling.profiler import Profiler, StartTrace
 from stepscope.record.pulse import Pulse
 from stepscope.record.snapshots import Snapshots
 from stepscope.record.stop import Stop
 from stepscope.record.tensor_queue import TensorQueue
 from stepscope.record.vote import Board, Vote
 from stepscope.record.worker import Worker
-from stepscope.records import Capture, Finding, Media, Record
+from stepscope.records import Capture, Finding, Media, Record, SystemSample
 from stepscope.rules import Rule
 from stepscope.rules.base import NOT_MEASURED
 from stepscope.rules.diagnosis import Diagnosis
@@ -64,6 +67,7 @@ class Writer:
         incidents: Keep = "off",
         routes: Sequence[Route] = (),
         find_board: Callable[[], Board | None] | None = None,
+        profile: tuple[Options, StartTrace] | None = None,
     ) -> None:
         self.clock = StepClock(manifest.first_step)
         self.gaps = Gaps(self.clock, manifest.rank)
@@ -80,6 +84,7 @@ class Writer:
         )
         self._diagnosis = Diagnosis(rules, self._rule_failed)
         self._pulse = Pulse(self.clock)
+        self.profiler = Profiler(self.clock, self.gaps, manifest, profile and profile[0])
         self.snapshots: Snapshots | None = None
         self._incidents: Incidents | None = None
         if incidents == "replay":
@@ -99,6 +104,8 @@ class Writer:
         self._worker = Worker(self._round, self._finish, outbox.uri, first_interval=interval)
         if collections:  # the last step may be captured at exit, when no thread can start
             self._tensors.open()
+        if profile:
+            self.profiler.start(outbox, self._name, profile[1])
 
     def submit(self, pending: Pending, records: int) -> None:
         """Queue about this many records."""
@@ -112,6 +119,7 @@ class Writer:
 
     def close(self, error: BaseException | None) -> None:
         self._error = error
+        self.profiler.close()
         if self._vote:
             self._vote.close()
         self._tensors.close()
@@ -136,20 +144,23 @@ class Writer:
             self._events.unwritten += tfevents.summary(step, now, hparams.session_start(values))
 
     def _round(self, queued: list[Pending], urgent: bool) -> None:
-        records: list[Record | Media | Capture] = []
+        records: list[Record | Media | Capture | PhaseBlock] = []
         for pending in queued:
             try:
                 records.extend(pending())
             except Exception as error:
                 self.gaps.report("some measurements", describe(error))
+        records += self.profiler.take()
         if self._leads:
             self._guard(lambda: records.extend(self._pulse.take()))
         self.captures.review(final=False)
         # The manifest goes first: after a kill, no stored step may lie beyond its last step.
-        if records or urgent or time.time() - self._manifest.heartbeat >= HEARTBEAT:
+        has_news = any(not isinstance(record, SystemSample) for record in records)
+        if has_news or urgent or time.time() - self._manifest.heartbeat >= HEARTBEAT:
             self._guard(self._beat)
         self._store(records)
         observed = [record for record in records if isinstance(record, Record)]
+        observed += (each for block in records if isinstance(block, PhaseBlock) for each in block)
         self._publish(self._diagnosis.observe(observed), observed)
         if urgent:
             self._outbox.flush()

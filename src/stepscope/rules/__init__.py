@@ -15,18 +15,36 @@ from stepscope.rules.overtraining import Overtraining
 from stepscope.rules.poor_initialization import PoorInitialization
 from stepscope.rules.replica_drift import ReplicaDrift
 from stepscope.rules.saturated_activation import SaturatedActivation
+from stepscope.rules.speed.batch_size import BatchSize
+from stepscope.rules.speed.bottlenecks import CpuBottleneck, IoBottleneck
+from stepscope.rules.speed.input_bottleneck import InputBottleneck
+from stepscope.rules.speed.load_balance import LoadBalance
+from stepscope.rules.speed.loader_workers import LoaderWorkers
+from stepscope.rules.speed.low_gpu_utilization import LowGpuUtilization
+from stepscope.rules.speed.memory_growth import MemoryGrowth
+from stepscope.rules.speed.slow_start import SlowStart
+from stepscope.rules.speed.step_outlier import StepOutlier
+from stepscope.rules.speed.straggler import Straggler
 from stepscope.rules.stalled import Stalled
 from stepscope.rules.update_ratio import UpdateRatio
 from stepscope.rules.vanishing_gradient import VanishingGradient
 
 __all__ = [
+    "BatchSize",
+    "CpuBottleneck",
     "DeadUnits",
     "DuplicateData",
     "Exploding",
     "GradientAccumulating",
+    "InputBottleneck",
     "InputNotNormalized",
+    "IoBottleneck",
+    "LoadBalance",
+    "LoaderWorkers",
     "LossNotDecreasing",
     "LossSpike",
+    "LowGpuUtilization",
+    "MemoryGrowth",
     "NonFiniteRule",
     "NotUpdating",
     "Overfit",
@@ -35,7 +53,10 @@ __all__ = [
     "ReplicaDrift",
     "Rule",
     "SaturatedActivation",
+    "SlowStart",
     "Stalled",
+    "StepOutlier",
+    "Straggler",
     "UpdateRatio",
     "VanishingGradient",
     "default_rules",
@@ -62,4 +83,15 @@ def default_rules() -> list[Rule]:
         Stalled(),
         ReplicaDrift(),
         DuplicateData(),
+        InputBottleneck(),
+        LoaderWorkers(),
+        StepOutlier(),
+        Straggler(),
+        SlowStart(),
+        MemoryGrowth(),
+        CpuBottleneck(),
+        IoBottleneck(),
+        LowGpuUtilization(),
+        BatchSize(),
+        LoadBalance(),
     ]

@@ -22,6 +22,7 @@ class Rule:
     """The types of record that it is shown. Naming them saves a call for each of the others."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if not hasattr(cls, "name"):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 

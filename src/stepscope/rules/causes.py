@@ -16,6 +16,8 @@ _STUCK = (
 _FLAT = ("saturated_activation", "dead_units")
 _ONGOING = ("exploding", "gradient_accumulating")
 _GROWN = ("overfit", "overtraining")
+_IDLE = ("low_gpu_utilization", "batch_size", "load_balance")
+_STARVED = ("loader_workers", "io_bottleneck", "cpu_bottleneck", *_IDLE)
 
 # From the most basic mistake on. Each explains only kinds that come after it.
 _EXPLAINS: dict[str, tuple[str, ...]] = {
@@ -41,6 +43,13 @@ _EXPLAINS: dict[str, tuple[str, ...]] = {
     "loss_not_decreasing": _GROWN,
     "overfit": _GROWN[1:],
     "overtraining": (),
+    "straggler": ("input_bottleneck", *_IDLE),
+    "input_bottleneck": ("step_outlier/data", *_STARVED),
+    "io_bottleneck": _IDLE,
+    "cpu_bottleneck": _IDLE,
+    "load_balance": _IDLE[:2],
+    "low_gpu_utilization": ("batch_size",),
+    **dict.fromkeys(["batch_size", "loader_workers", "step_outlier/data"], ()),
 }  # fmt: skip
 _RANKS = {kind: rank for rank, kind in enumerate(_EXPLAINS)}
 _SOON = 200
@@ -87,8 +96,10 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
     listed = other in _EXPLAINS[kind] or (symptom.rule in _FLAT and symptom.rule in _EXPLAINS[kind])
     if not listed or _RANKS[other] <= _RANKS[kind] or cause.step is None or symptom.step is None:
         return False
+    if kind == "straggler" and other == "input_bottleneck":
+        return cause.rank == symptom.rank and (cause.evidence or {}).get("phase") == "data"
     lag = symptom.step - cause.step
     if other in _EVENTS:  # something that was wrong all along does not explain a sudden event
         return -_UNSEEN * (kind == "exploding") <= lag and (lag <= _SOON or kind in _ONGOING)
     # A symptom that covers the whole run is dated at its start, and a cause when it was first seen.
-    return other in (*_STUCK, *_GROWN, "update_ratio/too_large") or lag >= -_UNSEEN
+    return other in (*_STUCK, *_GROWN, *_STARVED, "update_ratio/too_large") or lag >= -_UNSEEN

@@ -7,8 +7,7 @@ from typing import ClassVar
 
 from stepscope.records import Finding, Heartbeat, Record
 from stepscope.rules.base import Rule
-
-_UNITS = (("h", 3600), ("min", 60), ("s", 1))
+from stepscope.rules.words import duration
 
 
 @dataclass
@@ -43,13 +42,8 @@ class Stalled(Rule):
         return Finding(
             rule=self.name,
             step=beat.step,
-            message=f"Training made no progress for over {_in_words(limit)}. It was at {place}.",
+            message=f"Training made no progress for over {duration(limit)}. It was at {place}.",
             advice="Look there for a data loader, a lock or a file that does not answer. If it "
             "waits for other ranks, look for the one that is somewhere else.",
             evidence={"idle": beat.idle, "longest_pause": beat.longest_pause, "stack": stack},
         )
-
-
-def _in_words(seconds: float) -> str:
-    unit, size = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
-    return f"{seconds // size:.0f} {unit}" if seconds >= 1 else f"{seconds:.2g} s"

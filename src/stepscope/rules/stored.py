@@ -23,7 +23,7 @@ class SavedTensor(NamedTuple):
 
 
 class StepTimes(NamedTuple):
-    """A rank's ``StepTime`` records as arrays. ``seconds`` has a column for each phase."""
+    """A rank's ``StepTime`` records as arrays. ``seconds`` and ``waiting`` are by phase."""
 
     steps: NDArray[np.int64]
     seconds: NDArray[np.float64]

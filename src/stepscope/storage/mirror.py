@@ -5,14 +5,16 @@ import os
 import shlex
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from stepscope.errors import RefusedError, describe
 from stepscope.notices import notify
 from stepscope.storage import settings
 from stepscope.storage.local import LocalStore
-from stepscope.storage.outbox import Outbox
+from stepscope.storage.outbox import MAX_MESSAGE, Outbox
 from stepscope.storage.retries import first_contact
 from stepscope.storage.segments import Segment, Stream
 from stepscope.storage.spool import Spool
@@ -49,7 +51,8 @@ class MirroredOutbox(Outbox):
         self._progress: dict[str, _Progress] = {}
         self._files: dict[str, object] = {}  # whole files to send, each with its version
         self._statuses: dict[str, bytes] = {}
-        self._status_due = self._started = time.monotonic()
+        self._heard: dict[str, bytes | None] = {}
+        self._status_due = self._started = self._listened = time.monotonic()
         self._failure: Exception | None = None
         self._is_sealed = False
         self._lock = threading.Lock()
@@ -66,6 +69,10 @@ class MirroredOutbox(Outbox):
             self._statuses[path] = data
             self._status_due = self._status_due if routine else 0.0
         super().put_status(path, data, routine=routine)
+
+    def listen(self, path: str) -> Callable[[], bytes | None]:
+        self._heard[path] = None
+        return partial(self._heard.get, path)
 
     def start(self) -> None:
         try:
@@ -124,10 +131,19 @@ class MirroredOutbox(Outbox):
                 return
             if self._closing.is_set():
                 self._wake.set()
+            else:
+                self._listen()
+
+    def _listen(self) -> None:
+        if time.monotonic() - self._listened >= FIRST_INTERVAL:
+            self._listened = time.monotonic()
+            for path in list(self._heard):
+                with suppress(Exception):  # it is nearly always absent
+                    self._heard[path] = self._store.read(path, 0, MAX_MESSAGE)
 
     def _wait_for_next_upload(self) -> None:
         age = time.monotonic() - self._started
-        interval = min(max(FIRST_INTERVAL, age / 20), self._longest)
+        interval = upload_interval(age, self._longest)
         # Every few uploads make an object, so flushing at each step must not set the pace.
         rest = min(age / 100, _LONGEST_REST, interval)
         self._closing.wait(rest)
@@ -201,6 +217,11 @@ class MirroredOutbox(Outbox):
             f"{len(waiting)} files ({sum(waiting.values()):,} bytes) had not reached {self.uri} "
             f"after {self._close_timeout:g} s.{why} To finish, run:\n  {command}"
         )
+
+
+def upload_interval(age: float, longest: float) -> float:
+    """The seconds between the uploads of a run that is this old."""
+    return min(max(FIRST_INTERVAL, age / 20), longest)
 
 
 def _sentence(error: Exception) -> str:

@@ -9,6 +9,8 @@ from stepscope.storage.segments import Stream
 MAX_UNWRITTEN = 32 << 20
 """Bytes kept for a disk that is refusing them."""
 
+MAX_MESSAGE = 4096
+
 _SLACK = 4096
 
 
@@ -59,6 +61,16 @@ class Outbox:
                 raise
             with target.open("r+b") as file:
                 file.write(data.ljust(room))
+
+    def listen(self, path: str) -> Callable[[], bytes | None]:
+        """A way to see a small file that someone else may put in the run. It never waits long."""
+
+        def look() -> bytes | None:
+            with suppress(OSError), (self.root / path).open("rb") as file:
+                return file.read(MAX_MESSAGE)
+            return None
+
+        return look
 
     def start(self) -> None:
         """Write the first files. Raises if they cannot reach their place."""

@@ -32,6 +32,9 @@ class Operations(NamedTuple):
 
 
 class Backend(Protocol):
+    framework: str
+    """The package whose profiler sees its work."""
+
     def pair(self, parameters: Any, gradients: Any) -> tuple[Weights, list[Any]]:
         """Name the parameters, and give each its gradient, its ``Norm`` or ``None``."""
 

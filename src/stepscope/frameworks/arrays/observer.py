@@ -59,6 +59,7 @@ class Observer:
         self._before: tuple[tuple[Parameter, ...], list[Any]] | None = None
         self._first_norms: dict[tuple[Parameter, ...], NDArray[Any]] = {}
         writer.clock.follows_optimizer = True
+        writer.profiler.framework = backend.framework
         writer.gaps.report("layers' outputs", "they are seen only in PyTorch", quietly=True)
 
     def update(self, parameters: object, gradients: object) -> None:
@@ -77,9 +78,8 @@ class Observer:
         clock = self._writer.clock
         self._is_detailed = self.wants_statistics(steps)
         self._steps_done += steps
-        for _ in range(steps - 1):
-            clock.begin_step()
-            clock.end_step()
+        clock.begin_step()
+        clock.step += steps - 1
         return clock.begin_step()
 
     def end(self) -> None:

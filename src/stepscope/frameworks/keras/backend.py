@@ -19,6 +19,8 @@ ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
 class KerasBackend:
+    framework = keras.backend.backend()
+
     def __init__(self) -> None:
         self._norms = partial(reductions.norms, OPERATIONS)
         if ON_TENSORFLOW:

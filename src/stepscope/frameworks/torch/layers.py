@@ -14,11 +14,13 @@ import torch
 from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from stepscope.frameworks.torch.eager import is_eager
 from stepscope.frameworks.torch.kinds import Layer, is_altered
 from stepscope.frameworks.torch.passes import Listener, Pass
+from stepscope.frameworks.torch.phases import Phases
 from stepscope.record.clock import StepClock
 
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
@@ -26,6 +28,7 @@ _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hook
 
 class PassListener(Listener, Protocol):
     clock: StepClock
+    phases: Phases
 
     def forward_began(self, *, training: bool) -> Pass: ...
 
@@ -36,6 +39,8 @@ class _Current(threading.local):
     def __init__(self) -> None:
         self.call: Pass | None = None
         self.training = False
+        self.unfollowed: torch.nn.Module | None = None
+        """The outermost module of a call that needs no gradient, and so is only timed."""
         self.late_hooks: dict[int, RemovableHandle] = {}
 
 
@@ -68,16 +73,20 @@ class LayerHooks:
 
     def abandon_call(self) -> None:
         """Forget a call that was left without its hook, as by ``KeyboardInterrupt``."""
-        self._current.call = None
+        self._current.call = self._current.unfollowed = None
         while self._current.late_hooks:
             self._current.late_hooks.popitem()[1].remove()
 
     def _before(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        if layer := None if is_dynamo_compiling() else self._layers.get(id(module)):
+        if is_dynamo_compiling():
+            return
+        if layer := self._layers.get(id(module)):
             if is_altered(module):
                 self._guard.run(self._enter, Layer(layer.name, module, altered=True), args)
             elif not (layer.leaf and self._current.call):
                 self._guard.run(self._enter, layer, args)
+        elif type(module) is DistributedDataParallel and id(module.module) in self._layers:
+            self._listener.phases.wrapper_entered(training=module.training)
 
     def _enter(self, layer: Layer, args: tuple[Any, ...]) -> None:
         current, module = self._current, layer.module
@@ -88,9 +97,13 @@ class LayerHooks:
         if current.call is None:
             self._listener.clock.passes += 1
             if not torch.is_grad_enabled() or self._pid != os.getpid():
+                if current.unfollowed is None:
+                    current.unfollowed = module
+                    self._listener.phases.forward_began(training=False)
                 return
-            current.training = module.training
+            current.training, current.unfollowed = module.training, None
             current.call = self._listener.forward_began(training=current.training)
+            self._listener.phases.forward_began(training=current.training)
         current.call.enter(layer, args)
         # The module's own hooks run after the global one, and may replace its output. So for
         # this one call, listen behind them.
@@ -115,6 +128,9 @@ class LayerHooks:
                 return
             current.late_hooks.pop(id(module)).remove()
         if (call := current.call) is None:
+            if current.unfollowed is module:
+                current.unfollowed = None
+                self._listener.phases.forward_ended()
             return
         if (entered := call.stack[-1].layer).module is module:
             layer = entered
@@ -126,6 +142,7 @@ class LayerHooks:
             if not call.stack:
                 current.call = None
                 self._listener.forward_ended(call, training=current.training)
+                self._listener.phases.forward_ended()
         except Exception as error:
             current.call = None
             self._guard.fail(error)

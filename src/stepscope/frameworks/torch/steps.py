@@ -13,6 +13,7 @@ from stepscope.frameworks.torch.guards import Guards
 from stepscope.frameworks.torch.inventory import Inventory
 from stepscope.frameworks.torch.leftovers import Leftovers
 from stepscope.frameworks.torch.passes import Pass
+from stepscope.frameworks.torch.phases import Phases
 from stepscope.frameworks.torch.scaler import SkipDetector, scaling_of
 from stepscope.frameworks.torch.updates import Measurement
 from stepscope.frameworks.torch.work import Work
@@ -27,13 +28,14 @@ class Steps:
         writer: Writer,
         inventory: Inventory,
         guards: Guards,
+        phases: Phases,
         on_end: Callable[[bool, Work, bool], None],
     ) -> None:
         """``on_end`` is told whether layers were seen, the step's work, and if it had gradients."""
         self.done = 0
         self.work: Work | None = None
         self.skips: SkipDetector | None = None
-        self._writer, self._clock = writer, writer.clock
+        self._writer, self._clock, self._phases = writer, writer.clock, phases
         self._inventory, self._guards, self._on_end = inventory, guards, on_end
         self._collector = Collector(writer.captures, inventory)
         self._counting_optimizer: Optimizer | None = None
@@ -70,6 +72,7 @@ class Steps:
         if self.work and self.work.backward_id == backward_id:
             return self.work
         work = self.begin_work()
+        self._phases.backward_began()
         work.backward_id = backward_id
         work.backward_passes += 1
         work.versions = self._inventory.versions(self._counting_optimizer)
@@ -124,8 +127,10 @@ class Steps:
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._guards.steps.run(self._begin_update, optimizer, _has_closure(args, kwargs))
+        self._phases.update_began()
 
     def after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._phases.update_ended()
         if optimizer in self._measuring:  # a subclass that calls super().step() fires it twice
             if _has_closure(args, kwargs) and (measurement := self._measuring[optimizer]):
                 self._guards.norms.run(self._take_gradients, measurement)
@@ -153,6 +158,7 @@ class Steps:
         due = schedule.is_due(self._clock_steps(optimizer))
         if due:
             self._inventory.refresh()
+            self._phases.use_device_of(self._inventory.tensors())
             for what, why in self._inventory.blind_spots:
                 self._writer.gaps.report(what, why)
         measurement = Measurement(

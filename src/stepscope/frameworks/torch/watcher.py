@@ -16,6 +16,7 @@ from stepscope.frameworks.torch.keeper import Keeper
 from stepscope.frameworks.torch.layers import LayerHooks
 from stepscope.frameworks.torch.parameters import ParameterHooks
 from stepscope.frameworks.torch.passes import Pass
+from stepscope.frameworks.torch.phases import Phases
 from stepscope.frameworks.torch.probes import Probe
 from stepscope.frameworks.torch.scaler import SkipDetector
 from stepscope.frameworks.torch.steps import Steps
@@ -32,7 +33,9 @@ class TorchWatcher:
         self.guards.collections.on = bool(writer.captures)
         self._writer, self.clock = writer, writer.clock
         self._inventory = Inventory()
-        self._steps = Steps(writer, self._inventory, self.guards, self._step_ended)
+        writer.profiler.training_begins("torch")
+        self.phases = Phases(writer)
+        self._steps = Steps(writer, self._inventory, self.guards, self.phases, self._step_ended)
         self._layer_hooks: LayerHooks | None = None
         self._activation_hooks: ActivationHooks | None = None
         self._keeper: Keeper | None = None
@@ -72,6 +75,7 @@ class TorchWatcher:
             )
 
     def close(self) -> None:
+        self.phases.close()
         self._steps.close()
         self.guards.switch_off()  # graphs that are still alive keep their hooks
         for hooks in (

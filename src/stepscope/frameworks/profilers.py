@@ -1,0 +1,65 @@
+"""Starting and stopping each framework's own profiler."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+from stepscope.errors import StepscopeError
+
+Stop: TypeAlias = Callable[[], dict[str, Path]]
+
+
+def start_trace(framework: str | None, folder: Path) -> Stop:
+    """Where none has been seen to train, take the first that the job has imported."""
+    name = framework or next((each for each in _STARTERS if each in sys.modules), None)
+    if name not in _STARTERS:
+        raise StepscopeError("the job uses none of PyTorch, JAX and TensorFlow")
+    return _STARTERS[name](folder)
+
+
+def _start_torch(folder: Path) -> Stop:
+    import torch
+    from torch.profiler import ProfilerActivity, profile
+
+    if torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        raise StepscopeError("the job is running a profiler of its own")
+    # Asking for CUDA would give a job that has not used it a context on the first GPU.
+    on_gpu = [ProfilerActivity.CUDA] if torch.cuda.is_initialized() else []
+    profiler = profile(activities=[ProfilerActivity.CPU, *on_gpu], acc_events=False)
+    profiler.start()
+
+    def stop() -> dict[str, Path]:
+        profiler.stop()
+        profiler.export_chrome_trace(str(file := folder / "trace.json"))
+        return {"pt.trace.json.gz": file}
+
+    return stop
+
+
+def _start_jax(folder: Path) -> Stop:
+    import jax
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # it would take cProfile's place
+    jax.profiler.start_trace(folder, profiler_options=options)
+    return _then_collect(jax.profiler.stop_trace, folder)
+
+
+def _start_tensorflow(folder: Path) -> Stop:
+    import tensorflow as tf
+
+    tf.profiler.experimental.start(str(folder))
+    return _then_collect(tf.profiler.experimental.stop, folder)
+
+
+def _then_collect(stop_profiler: Callable[[], object], folder: Path) -> Stop:
+    def stop() -> dict[str, Path]:
+        stop_profiler()
+        suffixes = "trace.json.gz", "xplane.pb"
+        return {suffix: file for suffix in suffixes for file in folder.rglob(f"*.{suffix}")}
+
+    return stop
+
+
+_STARTERS = {"torch": _start_torch, "jax": _start_jax, "tensorflow": _start_tensorflow}

@@ -1,0 +1,51 @@
+"""Seeing the training thread wait for a ``DataLoader``.
+
+It has no hooks, so two of its classes' methods are wrapped for as long as anyone listens.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Protocol
+
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+
+class Listener(Protocol):
+    def fetch_began(self, starting: "DataLoader[Any] | None") -> None: ...
+
+    def fetch_ended(self, *, gave_batch: bool) -> None: ...
+
+
+_listeners: list[Listener] = []
+_wrapped: dict[tuple[type, str], Any] = {}
+
+
+def listen(listener: Listener) -> None:
+    _listeners.append(listener)
+    for kind, name in (DataLoader, "__iter__"), (_BaseDataLoaderIter, "__next__"):
+        if (kind, name) not in _wrapped:
+            _wrapped[kind, name] = _timed(getattr(kind, name), starts=kind is DataLoader)
+            setattr(kind, name, _wrapped[kind, name])
+
+
+def stop_listening(listener: Listener) -> None:
+    _listeners.remove(listener)
+    for (kind, name), wrapper in [] if _listeners else list(_wrapped.items()):
+        if getattr(kind, name) is wrapper:  # or another library has wrapped ours, which must stay
+            setattr(kind, name, _wrapped.pop((kind, name)).__wrapped__)
+
+
+def _timed(method: Callable[[Any], Any], *, starts: bool) -> Callable[[Any], Any]:
+    @wraps(method)
+    def timed(self: Any) -> Any:
+        listeners, gave_batch = tuple(_listeners), False
+        for listener in listeners:
+            listener.fetch_began(self if starts else None)
+        try:
+            result, gave_batch = method(self), True
+            return result
+        finally:
+            for listener in listeners:
+                listener.fetch_ended(gave_batch=gave_batch)
+
+    return timed

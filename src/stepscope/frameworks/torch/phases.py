@@ -1,0 +1,117 @@
+"""Telling the step timer which phase a PyTorch loop is in."""
+
+import os
+from functools import cache
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from stepscope.formats.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, WAITING
+from stepscope.frameworks.torch import fetches
+from stepscope.record.profiling.job import cores_of_this_rank
+from stepscope.record.writer import Writer
+
+
+class Phases:
+    def __init__(self, writer: Writer) -> None:
+        self._timer, self._clock = writer.profiler.timer, writer.clock
+        self._guard, self._has_peers = writer.profiler.guard, writer.rank is not None
+        self._is_on = writer.profiler.times_phases
+        self._pid, self._cores = os.getpid(), cache(cores_of_this_rank)
+        self._at_rest = OTHER
+        """An optimizer with a closure goes back to its own work after each pass."""
+        self._has_trained = self._trains_in_eval_mode = False
+        if self._is_on:
+            fetches.listen(self)
+
+    def close(self) -> None:
+        if self._is_on:
+            self._is_on = False
+            fetches.stop_listening(self)
+
+    def use_device_of(self, tensors: list[torch.Tensor]) -> None:
+        if self._is_on and (device := next((t.device for t in tensors if t.is_cuda), None)):
+            self._timer.device = self._timer.device or _Gpu(device)
+
+    def fetch_began(self, starting: "DataLoader[Any] | None") -> None:
+        if self._is_here():
+            self._guard.run(self._fetch_began, starting)
+
+    def fetch_ended(self, *, gave_batch: bool) -> None:
+        if self._is_here():
+            if not gave_batch:
+                self._timer.evaluation_went_on()
+            self._timer.enter(self._at_rest)
+
+    def wrapper_entered(self, *, training: bool) -> None:
+        """``DistributedDataParallel`` waits for the others' buffers before it calls the model."""
+        if training and torch.is_grad_enabled() and self._is_here():
+            self._timer.forward_began(FORWARD + WAITING)
+
+    def forward_began(self, *, training: bool) -> None:
+        """It lasts until the backward pass, so that it takes in the loss."""
+        if self._is_here() and torch._C._current_graph_task_id() < 0:
+            if torch.is_grad_enabled() and (training or self._trains_in_eval_mode):
+                self._has_trained = True
+                self._timer.forward_began()
+            else:
+                self._timer.evaluation_began()
+
+    def forward_ended(self) -> None:
+        if self._is_here():
+            self._timer.evaluation_ended(self._at_rest)
+
+    def backward_began(self) -> None:
+        if self._is_on:
+            self._trains_in_eval_mode |= not self._has_trained
+            self._timer.enter(BACKWARD)
+            _after_backward(self._graph_ended if self._has_peers else self._backward_ended)
+
+    def update_began(self) -> None:
+        if self._is_on:
+            self._at_rest = OPTIMIZER
+            self._timer.enter(OPTIMIZER)
+
+    def update_ended(self) -> None:
+        if self._is_on:
+            self._at_rest, self._has_trained = OTHER, False
+            self._timer.enter(OTHER)
+
+    def _fetch_began(self, starting: "DataLoader[Any] | None") -> None:
+        self._timer.fetch_began()
+        if starting is not None:
+            self._timer.loader = starting.num_workers, self._cores()
+
+    def _graph_ended(self) -> None:
+        """This runs before DDP's own callback, which waits for the gradients of the others."""
+        self._timer.enter(BACKWARD + WAITING)
+        _after_backward(self._backward_ended)
+
+    def _backward_ended(self) -> None:
+        self._timer.enter(self._at_rest)
+
+    def _is_here(self) -> bool:
+        """A thread or a worker that fetches ahead keeps no one waiting."""
+        return self._is_on and get_ident() == self._clock.thread and os.getpid() == self._pid
+
+
+class _Gpu:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def stamp(self) -> torch.cuda.Event | None:
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def seconds(self, begin: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        begin.synchronize()
+        end.synchronize()
+        return max(float(begin.elapsed_time(end)), 0.0) / 1000  # two streams keep no order
+
+
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback

@@ -1,0 +1,143 @@
+"""One writer's profiling: it ties the timer, the sampler and the windows to the run's steps."""
+
+import multiprocessing
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import TypeAlias
+
+import psutil
+
+from stepscope.errors import FormatError
+from stepscope.formats import layout, profiles
+from stepscope.formats.manifest import Manifest
+from stepscope.formats.phases import OTHER, PhaseBlock
+from stepscope.notices import notify
+from stepscope.record.clock import StepClock
+from stepscope.record.gaps import Gaps
+from stepscope.record.guard import Guard
+from stepscope.record.profiling.options import Options
+from stepscope.record.profiling.timer import StepTimer
+from stepscope.record.profiling.windows import Windows
+from stepscope.records import STEP_PHASES, Loader, Span, Startup, SystemSample
+from stepscope.storage.outbox import Outbox
+
+Timed: TypeAlias = PhaseBlock | Span | Loader | Startup | SystemSample
+StartTrace: TypeAlias = Callable[[str | None, Path], Callable[[], dict[str, Path]]]
+"""As a window's, but first told which framework has trained, if one has been seen to."""
+
+_NAMED_PHASES = {name: code for code, name in enumerate(STEP_PHASES)} | {"checkpoint": OTHER}
+_attempts_here = count()
+
+
+class Profiler:
+    def __init__(
+        self, clock: StepClock, gaps: Gaps, manifest: Manifest, options: Options | None
+    ) -> None:
+        """With no ``options``, as in a forked child, it keeps only spans."""
+        self.framework: str | None = None
+        self._clock, self._gaps, self._manifest, self._options = clock, gaps, manifest, options
+        self.guard = Guard("the time of steps", gaps)
+        self.times_phases = bool(options and options.phases)
+        self.timer = StepTimer(clock, self.guard, keeps_steps=self.times_phases)
+        self._began = _beginning() if options else 0.0
+        self._startups: deque[Startup] = deque()
+        self._windows_guard = Guard("deep profiles", gaps)
+        self._windows: Windows | None = None
+        self._ask: Callable[[], bytes | None] = bytes
+        self._last_request: bytes | None = None
+        self._take_samples: Callable[[], list[SystemSample]] = list
+        self._stop_sampling: Callable[[], None] = lambda: None
+        clock.on_end = self._step_ended
+
+    def start(self, outbox: Outbox, writer: str, start_trace: StartTrace) -> None:
+        if not (options := self._options):
+            return
+        self._windows = Windows(
+            options.windows, outbox, writer, lambda folder: start_trace(self.framework, folder)
+        )
+        self._ask = outbox.listen(layout.request_path(self._manifest.attempt))
+        if options.system_interval:
+            from stepscope.record.profiling.sampler import Sampler
+
+            place = str(outbox.root) if "://" not in outbox.uri else outbox.uri
+            run = f"{place} {self._manifest.attempt}" if self._manifest.world_size > 1 else None
+            sampler = Sampler(options.system_interval, run, self._clock, self.timer, self._gaps)
+            self._take_samples, self._stop_sampling = sampler.take, sampler.close
+        self._between_steps()
+
+    def training_begins(self, framework: str) -> None:
+        if self.framework is None and self.timer.done <= 1:  # a log() may have come first
+            self.timer.restart()
+        self.framework = framework
+
+    @contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        timer = self.timer
+        code = _NAMED_PHASES.get(name) if threading.get_ident() == self._clock.thread else None
+        if code is not None:
+            self.guard.run(timer.force, code)
+        began = timer.step, time.time(), timer.mark(OTHER)
+        try:
+            yield
+        finally:
+            self.guard.run(timer.end_span, name, *began)
+            if code is not None:
+                self.guard.run(timer.release)
+
+    def close(self) -> None:
+        """On the thread that closes the recorder, before the last ``take``."""
+        self._clock.on_end = lambda step: None
+        self._stop_sampling()
+        if self._windows:
+            self._windows_guard.run(self._windows.close, self.timer.step)
+            if self._windows.waiting and not self._manifest.rank:
+                notify("the job ended before a profile that was asked for could begin.")
+
+    def take(self) -> list[Timed]:
+        """On the background thread: everything that is new."""
+        if self._windows:
+            self._windows_guard.run(self._windows.store)
+            self._windows_guard.run(self._take_request, self._windows)
+        news: list[Timed] = [self._startups.popleft() for _ in range(len(self._startups))]
+        self.guard.run(news.extend, self.timer.take())
+        return [*news, *self._take_samples()]
+
+    def _step_ended(self, step: int) -> None:
+        timer = self.timer
+        if step >= timer.step:
+            if not timer.done and self.times_phases:
+                self._startups.append(Startup(step, self._clock.now(), time.time() - self._began))
+            self.guard.run(timer.end_step, step)
+            self._between_steps()
+
+    def _between_steps(self) -> None:
+        if self._windows and self._windows_guard.run(self._windows.between_steps, self.timer.step):
+            self.timer.is_disturbed = True
+
+    def _take_request(self, windows: Windows) -> None:
+        if (data := self._ask()) and data != self._last_request:
+            self._last_request = data
+            try:
+                request = profiles.decode_request(data)
+            except FormatError as error:
+                notify(f"ignoring a file in the run: {error}.")
+                return
+            # The clock of the machine that asked may be wrong.
+            latest = time.time() + 2 * self._manifest.heartbeat_interval
+            windows.waiting.append(replace(request, not_before=min(request.not_before, latest)))
+
+
+def _beginning() -> float:
+    """When the process began, unless it was doing something else until now."""
+    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    is_pooled = "ray" in sys.modules or multiprocessing.current_process().daemon
+    if next(_attempts_here) or is_interactive or is_pooled:
+        return time.time()
+    return psutil.Process().create_time()

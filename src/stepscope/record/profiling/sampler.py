@@ -1,0 +1,88 @@
+"""The thread that samples the host."""
+
+import hashlib
+import os
+import socket
+import tempfile
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from stepscope.record.clock import StepClock
+from stepscope.record.gaps import Gaps
+from stepscope.record.guard import Guard
+from stepscope.record.profiling.gpus import Gpus
+from stepscope.record.profiling.host import Host
+from stepscope.record.profiling.job import JobProcesses
+from stepscope.record.profiling.timer import StepTimer
+from stepscope.records import Metric, SystemSample
+
+_MAX_WAITING = 10_000
+_PATIENCE = 1.0  # a driver in trouble may never answer
+
+
+class Sampler:
+    """Of the ranks that share a host and a ``run``, only the first to arrive samples."""
+
+    def __init__(
+        self, interval: float, run: str | None, clock: StepClock, timer: StepTimer, gaps: Gaps
+    ) -> None:
+        """``run`` is ``None`` for a job of one rank."""
+        self._interval, self._run, self._gaps = interval, run, gaps
+        self._clock, self._timer = clock, timer
+        self._samples: deque[SystemSample] = deque(maxlen=_MAX_WAITING)
+        self._closing = threading.Event()
+        work = Guard("system metrics", gaps).run
+        self._thread = threading.Thread(
+            target=work, args=[self._work], name="stepscope-system", daemon=True
+        )
+        self._thread.start()
+
+    def take(self) -> list[SystemSample]:
+        return [self._samples.popleft() for _ in range(len(self._samples))]
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(_PATIENCE)
+
+    def _work(self) -> None:
+        if self._run is None:
+            self._sample()
+            return
+        key = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {self._run}")).hexdigest()[:16]
+        claim = Path(tempfile.gettempdir(), f"stepscope-{key}.lock")
+        with suppress(Timeout), FileLock(claim, timeout=0):
+            self._sample()
+            with suppress(OSError):
+                claim.unlink()
+
+    def _sample(self) -> None:
+        job, gpus = JobProcesses(has_ranks=self._run is not None), Gpus()
+        parts = Host(job).parts | {"the use of GPUs": gpus.read}
+        guarded = [(Guard(what, self._gaps), read) for what, read in parts.items()]
+
+        def read_all() -> dict[Metric, float]:
+            if job.count():
+                gpus.find_ours(job.pids)
+            readings: dict[Metric, float] = {}
+            for guard, read in guarded:
+                guard.run(readings.update, read())
+            return readings
+
+        try:
+            read_all()  # a rate needs a reading before it
+            due = time.monotonic()
+            while not self._closing.wait((due := due + self._interval) - time.monotonic()):
+                readings = read_all()
+                values = np.fromiter(readings.values(), np.float32)
+                when = self._clock.step, time.time()
+                is_steady = self._timer.is_steady()
+                self._samples.append(SystemSample(*when, tuple(readings), values, is_steady))
+                due = max(due, time.monotonic() - self._interval / 2)  # never hurry to catch up
+        finally:
+            gpus.close()

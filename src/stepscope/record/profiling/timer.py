@@ -1,0 +1,223 @@
+"""Cutting a step's time into phases. ``docs/profiling.md`` states these rules for users.
+
+The training thread only notes the moment at which each stretch begins. With a device, it also puts
+a stamp in the device's queue, which the background thread reads once the device has got there.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from stepscope.formats.phases import (
+    DATA,
+    EVALUATION,
+    FORWARD,
+    OTHER,
+    PhaseBlock,
+)
+from stepscope.record.clock import StepClock
+from stepscope.record.guard import Guard
+from stepscope.records import Loader, Span
+
+WARM_UP: Final = 5
+"""How many of an attempt's steps are too unlike the others for rules to judge by."""
+
+_MAX_MARKS = 1024
+_MAX_WAITING = 100_000
+_SHORTEST_PAUSE = 0.5
+
+Mark: TypeAlias = tuple[int, float, Any]
+"""The code of the stretch that begins, the host's time, and the device's stamp or ``None``."""
+
+
+class Device(Protocol):
+    def stamp(self) -> Any:
+        """Note when the device gets here, without waiting. ``None`` if it cannot be done now."""
+
+    def seconds(self, begin: Any, end: Any) -> float:
+        """The time between two stamps. It waits for the device."""
+
+
+class _Step(NamedTuple):
+    step: int
+    wall_time: float
+    data_is_inferred: bool
+    is_steady: bool
+    marks: list[Mark]
+
+
+class _Span(NamedTuple):
+    step: int
+    wall_time: float
+    name: str
+    start: float
+    marks: list[Mark]
+
+
+class StepTimer:
+    def __init__(self, clock: StepClock, guard: Guard, *, keeps_steps: bool) -> None:
+        self.step = clock.step
+        """The one whose time is running: that after the last to end."""
+        self.done = 0
+        self.device: Device | None = None
+        self.is_disturbed = False
+        """Whether a profiler has slowed this step."""
+        self.loader: tuple[int, float] | None = None
+        """The workers and cores of a data loader that was started in this step."""
+        self._clock, self._guard, self._keeps_steps = clock, guard, keeps_steps
+        self._marks: list[Mark] = [self.mark(OTHER)]
+        self._forced: list[int] = []
+        self._has_inferred = False
+        self._durations = 0.0, 0.0
+        self._over: deque[_Step | _Span | Loader] = deque(maxlen=_MAX_WAITING)
+
+    def mark(self, code: int) -> Mark:
+        return code, time.perf_counter(), self.device and self._guard.run(self.device.stamp)
+
+    def enter(self, code: int) -> None:
+        if self._marks[-1][0] != code and not self._forced:
+            self._append(code)
+
+    def fetch_began(self) -> None:
+        # Only now is it plain that the last batch was for evaluation, and not for a teacher.
+        if not self._forced and (end := self._last_evaluation()) is not None:
+            for index in range(self._pause_before(end), end):
+                if self._marks[index][0] == DATA:
+                    self._marks[index], self.loader = (EVALUATION, *self._marks[index][1:]), None
+        self.enter(DATA)
+
+    def forward_began(self, code: int = FORWARD) -> None:
+        marks = self._marks
+        if marks[-1][0] == OTHER and not self._forced:
+            self._has_inferred = self._has_inferred or DATA not in (mark[0] for mark in marks)
+            if self._has_inferred:
+                marks[-1] = (DATA, *marks[-1][1:])
+        self.enter(code)
+
+    def evaluation_began(self) -> None:
+        """A pass with no gradient in the midst of a forward pass is a part of that."""
+        if self._marks[-1][0] != FORWARD and not self.evaluation_went_on():
+            self.enter(EVALUATION)
+
+    def evaluation_ended(self, code: int) -> None:
+        if self._marks[-1][0] == EVALUATION:
+            self.enter(code)
+
+    def evaluation_went_on(self) -> bool:
+        """If evaluation came last, count all since then as more of it."""
+        if self._forced or (index := self._last_evaluation()) is None:
+            return False
+        del self._marks[index + 1 :]
+        return True
+
+    def force(self, code: int) -> None:
+        """The user has named the phase, so pass over what is seen until ``release``."""
+        if code == DATA:
+            self.fetch_began()
+        elif code == FORWARD:
+            self.forward_began()
+        self._forced.append(code)
+        if self._marks[-1][0] != code:
+            self._append(code)
+
+    def release(self) -> None:
+        self._forced.pop()
+        self._append(self._forced[-1] if self._forced else OTHER)
+
+    def end_span(self, name: str, step: int, start: float, began: Mark) -> None:
+        self._over.append(_Span(step, self._clock.now(), name, start, [began, self.mark(OTHER)]))
+
+    def restart(self) -> None:
+        """Training is about to begin, and what came before belongs to no step."""
+        self.step, self.done, self._marks = self._clock.step, 0, [self.mark(OTHER)]
+
+    def end_step(self, step: int) -> None:
+        end = self.mark(self._forced[-1] if self._forced else OTHER)
+        marks, self._marks = self._marks, [end]
+        marks.append(end)
+        if self._keeps_steps:
+            now = self._clock.now()
+            if self.loader:
+                self._over.append(Loader(step, now, *self.loader))
+            self._over.append(_Step(step, now, self._has_inferred, self._is_warm(), marks))
+        self._durations = self._durations[1], end[1] - marks[0][1]
+        self.step, self.done, self.loader = step + 1, self.done + 1, None
+        self.is_disturbed = self._has_inferred = False
+
+    # On other threads.
+
+    def is_steady(self) -> bool:
+        """Whether the job is training right now, and is not evaluating or saving a checkpoint."""
+        latest = self._marks[-4:]
+        if not (latest and self._is_warm()) or any(mark[0] == EVALUATION for mark in latest):
+            return False
+        code, began, _ = latest[-1]
+        pause = time.perf_counter() - began if code == OTHER else 0.0
+        return pause <= max(2 * min(self._durations), _SHORTEST_PAUSE)
+
+    def take(self) -> Iterator[PhaseBlock | Span | Loader]:
+        """What has ended since the last call."""
+        steps = []
+        for each in [self._over.popleft() for _ in range(len(self._over))]:
+            if isinstance(each, _Step):
+                steps.append(each)
+            elif isinstance(each, _Span):
+                yield Span(*each[:4], *self._seconds(each.marks))
+            else:
+                yield each
+        if steps:
+            numbers, wall_times, inferred, steady, marks = zip(*steps, strict=True)
+            yield PhaseBlock(
+                np.array(numbers, np.int64),
+                np.array(wall_times, np.float64),
+                np.array(inferred, np.bool_),
+                np.array(steady, np.bool_),
+                np.array([len(each) - 1 for each in marks], np.int32),
+                np.array([mark[0] for each in marks for mark in each[:-1]], np.uint8),
+                np.array([part for each in marks for part in self._seconds(each)], np.float32),
+            )
+
+    def _seconds(self, marks: list[Mark]) -> list[float]:
+        measure: Callable[[Any, Any], float]
+        if self.device and all(mark[2] is not None for mark in marks):
+            measure, column = self.device.seconds, 2
+        else:
+            measure, column = _difference, 1
+        return [measure(begin[column], end[column]) for begin, end in pairwise(marks)]
+
+    def _is_warm(self) -> bool:
+        return self.done >= WARM_UP and not self.is_disturbed
+
+    def _append(self, code: int) -> None:
+        self._marks.append(self.mark(code))
+        if len(self._marks) > _MAX_MARKS:
+            self._marks = _folded(self._marks)
+
+    def _pause_before(self, end: int) -> int:
+        """The first of the marks before ``end`` in which no model ran."""
+        while end and self._marks[end - 1][0] in (DATA, OTHER):
+            end -= 1
+        return end
+
+    def _last_evaluation(self) -> int | None:
+        """Its place, if no training has come after it."""
+        index = self._pause_before(len(self._marks)) - 1
+        return index if index >= 0 and self._marks[index][0] == EVALUATION else None
+
+
+def _difference(begin: float, end: float) -> float:
+    return end - begin
+
+
+def _folded(marks: list[Mark]) -> list[Mark]:
+    """One stretch for each phase, by the host's clock, so that no step can grow without end."""
+    totals: dict[int, list[float]] = {}
+    for begin, end in pairwise(marks):
+        totals.setdefault(begin[0], []).append(end[1] - begin[1])
+    starts = accumulate(map(math.fsum, totals.values()), initial=marks[0][1])
+    return [*((code, start, None) for code, start in zip(totals, starts, strict=False)), marks[-1]]

@@ -1,0 +1,54 @@
+"""Training that waits for its data."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepscope.records import Finding, StepTime
+from stepscope.rules.base import not_measured
+from stepscope.rules.settings import Share
+from stepscope.rules.speed.stretches import StepsRule, seconds_in, waits_for_data
+from stepscope.rules.words import duration, stake
+
+WORTH_A_STEP, WORTH_IN_ALL = 0.005, 10.0
+"""Seconds below which a wait is not worth anyone's time, whatever its share."""
+
+
+@dataclass
+class InputBottleneck(StepsRule):
+    """A large share of steady training goes to waiting for the next batch."""
+
+    name: ClassVar[str] = "input_bottleneck"
+    share: Share = 0.2
+
+    def judge(self, stretch: list[StepTime]) -> Finding | None:
+        if not seconds_in(stretch, "data", "forward").any():
+            return self._unseen(stretch)
+        lost, whole = waits_for_data(stretch)
+        each = lost / len(stretch)
+        if lost < self.share * whole or (each < WORTH_A_STEP and lost < WORTH_IN_ALL):
+            return None
+        is_inferred = sum(step.data_is_inferred for step in stretch) > len(stretch) / 2
+        what = "passes before each forward pass" if is_inferred else "goes to waiting for data"
+        advice = (
+            "No DataLoader was seen, so this is all that the loop does between steps. To find "
+            'which part it is, put recorder.span("data") around the fetching of a batch.'
+            if is_inferred
+            else "Give the DataLoader more num_workers, with persistent_workers and pin_memory, "
+            "or do the costly preprocessing once, ahead of training."
+        )
+        return Finding(
+            rule=self.name,
+            step=stretch[0].step,
+            message=f"{duration(each)} a step {what}: {stake(lost, whole)} of steps "
+            f"{stretch[0].step} to {stretch[-1].step}.",
+            advice=advice,
+            evidence={"seconds": lost, "share": lost / whole, "is_inferred": is_inferred},
+        )
+
+    def _unseen(self, stretch: list[StepTime]) -> Finding | None:
+        if stretch[-1].wall_time - stretch[0].wall_time < WORTH_IN_ALL:
+            return None
+        return not_measured(
+            "The steps were timed only as wholes, so the wait for data was not checked.",
+            advice='Put recorder.span("data") around the fetching of a batch.',
+        )

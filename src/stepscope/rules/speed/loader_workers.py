@@ -1,0 +1,55 @@
+"""A data loader whose workers do not fit the cores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepscope.records import Finding, Loader, Record, StepTime
+from stepscope.rules.settings import Share
+from stepscope.rules.speed.input_bottleneck import WORTH_A_STEP, WORTH_IN_ALL
+from stepscope.rules.speed.stretches import StepsRule, waits_for_data
+from stepscope.rules.words import stake
+
+
+@dataclass
+class LoaderWorkers(StepsRule):
+    """Training waits for data, and its loader has too few or too many workers for its cores."""
+
+    name: ClassVar[str] = "loader_workers"
+    observes = (StepTime, Loader)
+    share: Share = 0.1
+    """Of training that waits for data. With less, any number of workers will do."""
+    min_per_core: float = 0.7
+    max_per_core: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._loader: Loader | None = None
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, Loader):
+            self._loader = record
+        return super().observe(record)
+
+    def judge(self, stretch: list[StepTime]) -> Finding | None:
+        measured = [step for step in stretch if not step.data_is_inferred]
+        if not self._loader or len(measured) < self.fewest:
+            return None
+        workers, cores = self._loader.workers, self._loader.cores
+        spare = int(cores) - 1  # training needs one
+        too_few = workers < min(self.min_per_core * cores, spare)
+        lost, whole = waits_for_data(measured)
+        is_worth_it = lost >= min(WORTH_A_STEP * len(measured), WORTH_IN_ALL)
+        if not (too_few or workers > self.max_per_core * max(cores, 1)):
+            return None
+        if lost < self.share * whole or not is_worth_it:
+            return None
+        return Finding(
+            rule=self.name,
+            severity="info",
+            step=measured[0].step,
+            message=f"The DataLoader has num_workers={workers} on {cores:.3g} cores, and training "
+            f"waits for it for {stake(lost, whole)}.",
+            advice=f"Try num_workers={max(spare, 1)}.",
+            evidence={"seconds": lost, "share": lost / whole, "workers": workers, "cores": cores},
+        )

@@ -1,0 +1,75 @@
+"""Steps that take far longer than their neighbours."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from stepscope.records import Finding, Loader, Record, StepTime
+from stepscope.rules.settings import Share
+from stepscope.rules.speed.stretches import StepsRule, seconds_in
+from stepscope.rules.words import duration, stake
+
+_ADVICE = {
+    "data": "Look for a slow shard, a cold cache, or samples that are far larger than the rest.",
+    "forward": "Look for new input shapes, for which torch.compile and cuDNN start afresh, and "
+    "for long garbage collections.",
+    "backward": "Look for a rank that was late in those steps, or for a network that stalls.",
+    "optimizer": "Look for work that the optimizer does only now and then.",
+}
+_SHORTEST = 0.1
+_WORTH_A_WARNING, _NO_ACCIDENT = 1.0, 3
+_MAD_TO_DEVIATION = 1.4826
+
+
+@dataclass
+class StepOutlier(StepsRule):
+    """A few steps cost much of the time. One alone is only ``info``: any machine has hiccups."""
+
+    name: ClassVar[str] = "step_outlier"
+    observes = (StepTime, Loader)
+    factor: float = 2.0
+    """How many times the median step an outlier takes, at the least."""
+    deviations: float = 5.0
+    """And how far beyond it, in robust deviations, for jobs whose batches vary in size."""
+    share: Share = 0.1
+    """Of the time that outliers must waste between them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._epochs: set[int] = set()
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, Loader) and "warning" not in self._said:
+            self._epochs.add(record.step)
+        return super().observe(record)
+
+    def judge(self, stretch: list[StepTime]) -> Finding | None:
+        # An inferred wait may hold a checkpoint, and a loader's first wait is for its workers.
+        is_excused = [step.data_is_inferred or step.step in self._epochs for step in stretch]
+        self._epochs = {step for step in self._epochs if step > stretch[-1].step}
+        phases = np.array([seconds_in(stretch, phase) for phase in _ADVICE])
+        phases[0, is_excused] = np.median(phases[0])
+        totals = phases.sum(axis=0)
+        usual = float(np.median(totals))
+        spread = _MAD_TO_DEVIATION * float(np.median(abs(totals - usual)))
+        bar = usual + max((self.factor - 1) * usual, self.deviations * spread, _SHORTEST)
+        slow = np.flatnonzero(totals > bar)
+        lost, whole = float((totals[slow] - usual).sum()), float(totals.sum())
+        if not len(slow) or lost < self.share * whole:
+            return None
+        excess = (phases[:, slow] - np.median(phases, axis=1, keepdims=True)).sum(axis=1)
+        phase, worst = [*_ADVICE][excess.argmax()], stretch[totals.argmax()].step
+        steps = [stretch[index].step for index in slow]
+        others = f", the slowest of {len(slow)} such steps" if len(slow) > 1 else ""
+        is_habit = len(slow) >= _NO_ACCIDENT and lost >= _WORTH_A_WARNING
+        return Finding(
+            rule=self.name,
+            severity="warning" if is_habit else "info",
+            step=steps[0],
+            message=f"Step {worst} took {duration(totals.max())} where {duration(usual)} is usual"
+            f"{others}. That cost {stake(lost, whole)}, mostly in the {phase} phase.",
+            advice=_ADVICE[phase],
+            evidence={"seconds": lost, "share": lost / whole, "cause": phase, "steps": steps[:20]},
+        )

@@ -1,0 +1,48 @@
+"""A stretch of a host's samples, as arrays."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepscope.records import Metric, SystemSample
+
+IDLE = 10.0
+"""The utilisation, in percent, below which a GPU is taken to have had nothing to do."""
+
+
+class Usage:
+    def __init__(self, samples: Sequence[SystemSample]) -> None:
+        self._metrics = samples[-1].metrics
+        alike = [sample for sample in samples if sample.metrics == self._metrics]
+        self._values = np.array([sample.values for sample in alike], np.float64)
+        self.step = alike[0].step
+        intervals = np.diff([sample.wall_time for sample in alike])
+        self.seconds = float(len(alike) * np.median(intervals)) if len(intervals) else 0.0
+        """Of training, without the pauses between the samples."""
+        self.gpus = [
+            device
+            for name, device in self._metrics
+            if name == "gpu"
+            and (self.of("gpu_job_processes", device) > 0).mean() > 0.5
+            and np.isfinite(self.of("gpu", device)).mean() > 0.5
+        ]
+        """Those that the job uses, and that say how much."""
+
+    def of(self, name: str, device: str = "") -> NDArray[np.float64]:
+        """NaN where there was no reading."""
+        if (metric := Metric(name, device)) not in self._metrics:
+            return np.full(len(self._values), np.nan)
+        return self._values[:, self._metrics.index(metric)]
+
+    def of_gpus(self, name: str) -> NDArray[np.float64]:
+        """A row for each GPU that the job uses."""
+        return np.array([self.of(name, device) for device in self.gpus])
+
+    def of_cores(self) -> NDArray[np.float64]:
+        """A row for each core."""
+        return self._values[:, [name == "cpu" and bool(core) for name, core in self._metrics]].T
+
+    def idle(self) -> NDArray[np.bool_]:
+        """For each sample, whether most of the job's GPUs had nothing to do."""
+        return np.asarray((self.of_gpus("gpu") < IDLE).mean(axis=0) > 0.5)
