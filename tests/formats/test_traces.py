@@ -48,7 +48,7 @@ def test_a_cut_anywhere_keeps_every_whole_event():
         found, notes, _ = read(data[:cut])
         whole = [event for event in found if "args" in event]
         assert whole == events[: sum(end <= cut for end in ends)]
-        looks_closed = data[:cut].endswith((b'"}]', b'"}]}'))
+        looks_closed = data[:cut].endswith(b'"}]}')
         assert ("unreadable args" if looks_closed else "cut short") in notes[-1]
 
 
@@ -125,11 +125,13 @@ def test_an_event_outlives_its_args():
         (b"", "empty"),
         (b"step,loss\n", "neither JSON"),
         (gzip.compress(b"step,loss\n"), "neither JSON"),
+        (gzip.compress(b"[]")[:9], "gzip data"),
         (b'{"lr": 0.1}', 'no "traceEvents"'),
         (b'[{"lr": 0.1}]', "no event in it"),
         (b"[1, 2]", "no event in it"),
         (b"\n\x7f\x12\x09/host", "XSpace"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_files_are_refused(data, reason):
     with pytest.raises(FormatError, match=reason):

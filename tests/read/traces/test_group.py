@@ -55,11 +55,28 @@ def test_an_even_job_has_no_straggler(tmp_path):
     assert save(tmp_path / "alone", job([0])).waits() == []
 
 
+def test_one_long_wait_is_shown_but_makes_no_straggler(tmp_path):
+    ranks = job([0, 0])
+    ranks[0][0]["ts"] -= 500_000
+    ranks[0][0]["dur"] += 500_000
+    traces = save(tmp_path, ranks)
+    assert traces.waits()[0].longest_us == pytest.approx(500_000, abs=60)
+    assert traces.straggler() is None
+
+
 def test_windows_need_not_hold_the_same_collectives(tmp_path):
     early, late = job([0, DELAY])
     worst = save(tmp_path, [early[2:], late[:-2]]).straggler()
     assert (worst.rank, worst.collectives) == (1, STEPS - 4)
     assert worst.caused_us == pytest.approx((STEPS - 4) * DELAY, rel=0.01)
+
+
+def test_windows_over_other_steps_are_not_taken_for_a_wrong_clock(tmp_path):
+    def rank(ends):
+        return [span(KERNEL, end * 1000 - 9000, 9000, "kernel") for end in ends]
+
+    ranks = [rank([100, 200, 300, 400, 500]), rank([9100, 9204, 9309, 9412, 9517])]
+    assert save(tmp_path, ranks).waits() == []
 
 
 def test_ranks_wait_only_for_their_own_process_group(tmp_path):
@@ -71,7 +88,7 @@ def test_a_wait_in_two_collectives_at_once_counts_once(tmp_path):
     def rank(ts):
         return [span("gloo:all_reduce", ts, 100 - ts + n, "user_annotation", tid=n) for n in (1, 2)]
 
-    assert save(tmp_path, [rank(0), rank(90)]).straggler().caused_us == 90
+    assert save(tmp_path, [rank(0), rank(90)]).waits()[0].caused_us == 90
 
 
 def test_sampled_traces_pair_only_the_collectives_that_both_kept(shared_data):

@@ -46,6 +46,8 @@ class TraceFile:
         head, chunks = _peek(_pieces(self._chunks))
         if head.startswith(_GZIP_MAGIC):
             head, chunks = _peek(_inflated(chunks, self.notes))
+            if not head and self.notes.lines():
+                raise FormatError("its gzip data is damaged or cut short")
         if xspace.SIGNATURE.match(head):
             return xspace.events(chunks, self.header)
         return chrome.events(chunks, self.header, self.notes)

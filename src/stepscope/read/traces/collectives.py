@@ -39,6 +39,8 @@ class Wait:
     """At how many of those it came last."""
     caused_us: float
     """How long each of its peers waited for it, on average."""
+    longest_us: float
+    """The same for the longest single wait."""
     waited_us: float
     """How long it waited for them."""
 
@@ -59,10 +61,10 @@ def waits(sources: Sequence[Source]) -> list[Wait]:
                 held_up = present[row] & (last == culprit)
                 waiting[waiter, members[culprit]].append(stretches[held_up])
     # Unions, because a rank that waits in several collectives at once loses that time once.
-    caused: dict[int, list[int]] = defaultdict(list)
+    caused: dict[int, list[NDArray[np.int64]]] = defaultdict(list)
     waited: dict[int, list[Intervals]] = defaultdict(list)
     for (waiter, culprit), parts in waiting.items():
-        caused[culprit].append(Intervals.joined(parts).union())
+        caused[culprit].append(Intervals.joined(parts).unbroken().lengths)
         waited[waiter] += parts
     return [
         Wait(
@@ -70,7 +72,8 @@ def waits(sources: Sequence[Source]) -> list[Wait]:
             source=sources[each][0].source,
             collectives=shared[each],
             late=late[each],
-            caused_us=float(np.mean(caused[each] or 0)) / 1000,
+            caused_us=_mean_us([peer.sum() for peer in caused[each]]),
+            longest_us=_mean_us([peer.max() for peer in caused[each]]),
             waited_us=Intervals.joined(waited[each]).union() / 1000 if waited[each] else 0.0,
         )
         for each in sorted(+shared)
@@ -151,7 +154,12 @@ def _correction(known: Collectives, other: Collectives) -> int:
         return 0
     lined_up = (theirs[:count] - own[:count], theirs[-count:] - own[-count:])
     best = min((int(np.sort(gaps)[count // 2]) for gaps in lined_up), key=miss)
-    return best if miss(best) * 10 < miss(0) else 0
+    # Windows over different steps line up too, but only as closely as steps resemble each other.
+    return best if miss(best) < min(miss(0) / 10, _CLOSE_ENOUGH_NS) else 0
+
+
+def _mean_us(nanoseconds: Sequence[int]) -> float:
+    return float(np.mean(nanoseconds)) / 1000 if nanoseconds else 0.0
 
 
 def _overlap(one: Intervals, other: Intervals) -> NDArray[np.bool_]:

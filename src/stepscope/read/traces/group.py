@@ -47,11 +47,16 @@ class Traces:
         """The rank that holds the others up, if one stands out from the jitter of an even job."""
         if not (waits := self.waits()):
             return None
-        worst, *rest = waits
+
+        def recurring_us(wait: Wait) -> float:
+            """One wait proves nothing: profilers themselves take unequal times to start."""
+            return wait.caused_us - wait.longest_us
+
+        worst, *rest = sorted(waits, key=recurring_us, reverse=True)
         traced_us = sum(each.spans.times.extent() for each in self._sources[worst.source]) / 1000
-        typical_us = rest[len(rest) // 2].caused_us
+        typical_us = recurring_us(rest[len(rest) // 2])
         least_us = max(_SHARE_OF_TIME * traced_us, _TIMES_THE_REST * typical_us)
-        return worst if worst.caused_us > least_us else None
+        return worst if recurring_us(worst) > least_us else None
 
     def merge(self, dest: Uri) -> None:
         """Write all as one timeline for Perfetto, gzipped if the name ends in ``.gz``."""

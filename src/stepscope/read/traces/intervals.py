@@ -41,12 +41,17 @@ class Intervals:
         """From the first start to the last end."""
         return int(self.ends.max()) - self.first() if len(self) else 0
 
+    def unbroken(self) -> "Intervals":
+        """The same moments, as stretches that do not touch."""
+        starts, ends = np.sort(self.starts), np.sort(self.ends)
+        # Nothing is open from the nth end to the (n+1)th start, whichever intervals they are of.
+        opens = np.ones(len(self), bool)
+        opens[1:] = starts[1:] > ends[:-1]
+        return Intervals(starts[opens], ends[np.roll(opens, -1)])
+
     def union(self) -> int:
         """The time in at least one of them."""
-        # Nothing is open from the nth end to the (n+1)th start, whichever intervals they are of.
-        gaps = np.sort(self.starts)[1:]
-        gaps -= np.sort(self.ends)[:-1]
-        return self.extent() - int(gaps.sum(where=gaps > 0))
+        return int(self.unbroken().lengths.sum())
 
 
 def self_times(times: Intervals, codes: NDArray[np.int32]) -> dict[int, int]:

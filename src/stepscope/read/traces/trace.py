@@ -36,11 +36,9 @@ class Trace:
         The columns are ``name``, ``category``, ``kind``, ``pid``, ``tid``, ``process``, ``thread``,
         ``start_us`` and ``duration_us``. Starts count from the epoch if the trace says when it was.
         """
-        if not args:
-            return self._spans.frame()
-        return TraceContents(
-            self._contents.store, self._contents.path, keep_args=True
-        ).spans.frame()
+        held = self._contents
+        contents = TraceContents(held.store, held.path, keep_args=True) if args else held
+        return contents.spans.frame()
 
     def __repr__(self) -> str:
         return f"<Trace {self.uri!r} of {len(self._spans.times):,} spans>"
