@@ -45,6 +45,7 @@ bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.tensor_overhead
 	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.traces
 	.ci/isolated $(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.diagnosis --set held_out --seeds 11 12 13
 

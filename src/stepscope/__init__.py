@@ -21,10 +21,14 @@ __all__ = [
     "StepscopeError",
     "StopTraining",
     "SummaryWriter",
+    "Trace",
+    "Traces",
     "check",
     "load",
     "norms",
     "read_scalars",
+    "read_trace",
+    "read_traces",
     "replay",
     "start",
     "sync",
@@ -37,9 +41,11 @@ if TYPE_CHECKING:
     from stepscope.api.replaying import replay
     from stepscope.api.summary_writer import SummaryWriter
     from stepscope.api.syncing import sync
+    from stepscope.api.tracing import read_trace, read_traces
     from stepscope.errors import StepscopeError, StopTraining
     from stepscope.frameworks.arrays import norms
     from stepscope.read.run import Run
+    from stepscope.read.traces import Trace, Traces
     from stepscope.record.collection import Collection
     from stepscope.record.recorder import Recorder
     from stepscope.records import Finding
@@ -56,10 +62,14 @@ else:
         "StepscopeError": "errors",
         "StopTraining": "errors",
         "SummaryWriter": "api.summary_writer",
+        "Trace": "read.traces",
+        "Traces": "read.traces",
         "check": "api.checking",
         "load": "api.reading",
         "norms": "frameworks.arrays",
         "read_scalars": "api.reading",
+        "read_trace": "api.tracing",
+        "read_traces": "api.tracing",
         "replay": "api.replaying",
         "start": "api.recording",
         "sync": "api.syncing",

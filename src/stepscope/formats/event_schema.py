@@ -4,6 +4,7 @@ The messages are built at import in a private descriptor pool. Generated code wo
 to one protobuf version, and clash with the same names in TensorFlow or TensorBoard.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -108,15 +109,16 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 SESSION_START = 1
 
 
-def _build() -> descriptor_pool.DescriptorPool:
+def define(messages: dict[str, dict[str, tuple[int, str]]]) -> Callable[[str], Any]:
+    """Build a schema in a pool of its own, and return what gives each message's class."""
     file = descriptor_pb2.FileDescriptorProto(name="events.proto", package="tb", syntax="proto3")
-    for name, fields in _MESSAGES.items():
+    for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for field_name, (number, declaration) in fields.items():
             label, _, kind = declaration.rpartition(" ")
             field = message.field.add(name=field_name, number=number)
             field.label = _Field.LABEL_REPEATED if label == "repeated" else _Field.LABEL_OPTIONAL
-            if kind in _MESSAGES:
+            if kind in messages:
                 field.type, field.type_name = _Field.TYPE_MESSAGE, f".tb.{kind}"
             else:
                 field.type = getattr(_Field, f"TYPE_{kind.upper()}")
@@ -126,15 +128,10 @@ def _build() -> descriptor_pool.DescriptorPool:
                 message.oneof_decl.add(name=f"_{field_name}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return pool
+    return lambda name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tb.{name}"))
 
 
-_POOL = _build()
-
-
-def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tb.{name}"))
-
+_message = define(_MESSAGES)
 
 Event = _message("Event")
 Summary = _message("Summary")

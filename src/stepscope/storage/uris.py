@@ -33,6 +33,16 @@ def open_store(uri: Uri) -> Store:
     return LocalStore(Path(text).expanduser())
 
 
+def open_parent(uri: Uri) -> tuple[Store, str]:
+    """The store that holds one file, and the file's name in it."""
+    store = open_store(uri)
+    if isinstance(store, LocalStore):
+        return LocalStore(Path(store.uri).parent), Path(store.uri).name
+    scheme, _, path = store.uri.partition("://")
+    folder, _, name = path.rpartition("/")
+    return open_store(f"{scheme}://{folder}"), name
+
+
 def open_for_reading(uri: Uri) -> Store:
     store = open_store(uri)
     return store if isinstance(store, LocalStore) else CachedStore(store)
