@@ -26,6 +26,7 @@ __all__ = [
     "check",
     "load",
     "norms",
+    "plot",
     "read_scalars",
     "read_trace",
     "read_traces",
@@ -36,6 +37,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from stepscope.api.checking import check
+    from stepscope.api.plotting import plot
     from stepscope.api.reading import load, read_scalars
     from stepscope.api.recording import start
     from stepscope.api.replaying import replay
@@ -67,6 +69,7 @@ else:
         "check": "api.checking",
         "load": "api.reading",
         "norms": "frameworks.arrays",
+        "plot": "api.plotting",
         "read_scalars": "api.reading",
         "read_trace": "api.tracing",
         "read_traces": "api.tracing",

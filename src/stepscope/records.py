@@ -241,8 +241,8 @@ class Heartbeat:
 class StepTime:
     """Where the seconds went from the end of the step before until ``wall_time``.
 
-    The six phases add up to all of them. ``waiting`` is the part of ``forward`` and ``backward``
-    that was spent on other ranks. If no data loader was seen, ``data`` is inferred: it is all of
+    The six phases add up to all of them. The waits are the parts of ``forward`` and ``backward``
+    that were spent on other ranks. If no data loader was seen, ``data`` is inferred: it is all of
     the pause before each forward pass. A step is steady unless it is warm-up, or was profiled.
     """
 
@@ -254,7 +254,8 @@ class StepTime:
     optimizer: float
     evaluation: float
     other: float
-    waiting: float = 0.0
+    forward_wait: float = 0.0
+    backward_wait: float = 0.0
     data_is_inferred: bool = False
     is_steady: bool = True
 

@@ -46,7 +46,13 @@ def test_a_rule_sees_the_same_records_live_and_from_storage(tmp_path):
     live = seen.copy()
     seen.clear()
     stepscope.check(tmp_path, rules=[Notes])
-    assert seen == live
+
+    def stream(text):  # timing is gathered apart from the rest, and keeps only its own order
+        return (
+            kind if (kind := text.split("(")[0]) in ("Startup", "StepTime", "SystemSample") else ""
+        )
+
+    assert sorted(seen, key=stream) == sorted(live, key=stream)
     assert {each.split("(")[0] for each in live} >= {"Scalar", "Update", "NonFinite", "Units"}
 
 

@@ -20,6 +20,8 @@ OWN_RULE = """
 import stepscope
 
 class Above(stepscope.Rule):
+    observes = (stepscope.records.Scalar,)
+
     def __init__(self, limit=100):
         self.limit = limit
 

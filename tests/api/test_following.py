@@ -60,6 +60,8 @@ def test_new_runs_are_found_and_unchanged_ones_are_not_judged_again(tmp_path):
     seen = []
 
     class Notes(Rule):
+        observes = (stepscope.records.Scalar,)
+
         def observe(self, record):
             seen.append(record.value)
 

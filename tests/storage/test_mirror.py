@@ -133,11 +133,11 @@ def test_close_gives_up_in_time_and_names_the_command_that_finishes(
     answer = threading.Event()
     leave_a_spool(bucket, monkeypatch, lambda *r: (hangs and answer.wait()) or unreachable(*r))
     *_, left, command = capsys.readouterr().err.splitlines()
-    assert re.search(r"2 files \([\d,]+ bytes\) had not reached fake://.* after 0.2 s", left)
+    assert re.search(r"3 files \([\d,]+ bytes\) had not reached fake://.* after 0.2 s", left)
     bucket.failure = None
     program, verb, *arguments = shlex.split(command)
     assert (program, verb) == ("stepscope", "sync")
-    assert stepscope.sync(*arguments).files == 2
+    assert stepscope.sync(*arguments).files == 3
     assert len(points(f"{bucket.uri}/a b")) == 10
     assert stepscope.load(f"{bucket.uri}/a b").status == "finished"
     assert list(spool.iterdir()) == []

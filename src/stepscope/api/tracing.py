@@ -20,16 +20,10 @@ def read_trace(path: Uri) -> Trace:
 
 def read_traces(uri: Uri) -> Traces:
     """Read every trace in a run or a folder. One that cannot be read costs only a note."""
-    store, paths = _locate(uri)
-    traces, errors = [], []
-    for path in paths:
-        try:
-            traces.append(TraceContents(store, path))
-        except FormatError as error:
-            errors.append(error)
+    traces = Traces.read(*_locate(uri))
     if not traces:
-        raise errors[0]
-    return Traces(traces, map(str, errors))
+        raise FormatError(traces.notes[0])
+    return traces
 
 
 def _locate(uri: Uri) -> tuple[Store, list[str]]:

@@ -15,13 +15,15 @@ from stepscope.cli.demo import demo
 from stepscope.cli.export import export
 from stepscope.cli.ls import ls
 from stepscope.cli.output import BAD_INPUT, complain
+from stepscope.cli.profile import profile
 from stepscope.cli.replay import replay
+from stepscope.cli.report import report
 from stepscope.cli.serve import serve
 from stepscope.cli.sync import sync
 from stepscope.errors import StepscopeError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in demo, serve, check, replay, ls, export, sync:
+for command in demo, serve, check, report, profile, replay, ls, export, sync:
     app.command()(command)
 
 

@@ -55,8 +55,8 @@ class PhaseBlock:
         return starts
 
     def __iter__(self) -> Iterator[StepTime]:
-        waits = self.totals(only_waits=True).sum(axis=1)
-        columns = self.steps, self.wall_times, *self.totals().T, waits
+        waits = self.totals(only_waits=True)[:, [FORWARD, BACKWARD]]
+        columns = self.steps, self.wall_times, *self.totals().T, *waits.T
         marks = self.data_is_inferred, self.is_steady
         return map(StepTime, *(each.tolist() for each in (*columns, *marks)))
 

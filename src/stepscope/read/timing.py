@@ -25,13 +25,30 @@ class Timing(NamedTuple):
     def steps(self) -> dict[int, StepTimes]:
         return {rank: step_times(block) for rank, block in self.phases.items()}
 
-    def metrics(self) -> dict[tuple[str, Metric], Series]:
-        """Each host's values of each metric."""
+    def of_rank(self, rank: int) -> "Timing":
+        """With the steps and the spans of only one rank."""
+        return self._replace(
+            phases={key: each for key, each in self.phases.items() if key == rank},
+            spans={key: each for key, each in self.spans.items() if key == rank},
+        )
+
+    def extent(self) -> tuple[float, float]:
+        """The first wall time and the last."""
+        times = [block.wall_times for blocks in self.system.values() for block in blocks]
+        for block in self.phases.values():
+            first = block.seconds[: block.counts[0]].sum(dtype=np.float64)
+            times.append(np.array([block.wall_times[0] - first, block.wall_times[-1]]))
+        times += [np.array([each[0].start, each[-1].wall_time]) for each in self.spans.values()]
+        return float(min(map(np.min, times), default=0)), float(max(map(np.max, times), default=0))
+
+    def metrics(self, name: str | None = None) -> dict[tuple[str, Metric], Series]:
+        """Each host's values of each metric, or of those with one name."""
         parts = defaultdict(list)
         for host, blocks in self.system.items():
             for block in blocks:
                 for metric, values in zip(block.metrics, block.values.T, strict=True):
-                    parts[host, metric].append(Series(block.steps, block.wall_times, values))
+                    if name in (None, metric.name):
+                        parts[host, metric].append(Series(block.steps, block.wall_times, values))
         return {key: Series.join(each) for key, each in parts.items()}
 
 

@@ -1,6 +1,6 @@
 """Times and sizes as a person would say them."""
 
-_TIMES = (("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1), ("ms", 0, 1e-3))
+_TIMES = (("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1), ("ms", 1e-4, 1e-3), ("µs", 0, 1e-6))
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 0))
 
 

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from os.path import realpath
 
-from stepscope.errors import StorageError
+from stepscope.errors import FormatError, StorageError
 from stepscope.formats.traces import encode
 from stepscope.read.traces import collectives
 from stepscope.read.traces.collectives import Wait
 from stepscope.read.traces.contents import TraceContents
 from stepscope.read.traces.merging import merged
 from stepscope.read.traces.trace import Trace
+from stepscope.storage.store import Store
 from stepscope.storage.uris import Uri, open_parent
 
 _SHARE_OF_TIME = 0.05
@@ -28,6 +29,17 @@ class Traces:
             self._sources[trace.source].append(trace)
         self.notes = list(notes)
         """The files that could not be read. Each trace has notes of its own."""
+
+    @classmethod
+    def read(cls, store: Store, paths: Iterable[str]) -> "Traces":
+        """A file that cannot be read costs only a note."""
+        traces, notes = [], []
+        for path in paths:
+            try:
+                traces.append(TraceContents(store, path))
+            except FormatError as error:
+                notes.append(str(error))
+        return cls(traces, notes)
 
     def __len__(self) -> int:
         return len(self._traces)

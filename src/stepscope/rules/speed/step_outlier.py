@@ -15,7 +15,7 @@ _ADVICE = {
     "data": "Look for a slow shard, a cold cache, or samples that are far larger than the rest.",
     "forward": "Look for new input shapes, for which torch.compile and cuDNN start afresh, and "
     "for long garbage collections.",
-    "backward": "Look for a rank that was late in those steps, or for a network that stalls.",
+    "backward": "Look for a GPU that is short of memory, and for a network that stalls.",
     "optimizer": "Look for work that the optimizer does only now and then.",
 }
 _SHORTEST = 0.1
@@ -51,6 +51,8 @@ class StepOutlier(StepsRule):
         self._epochs = {step for step in self._epochs if step > stretch[-1].step}
         phases = np.array([seconds_in(stretch, phase) for phase in _ADVICE])
         phases[0, is_excused] = np.median(phases[0])
+        # Another rank may be saving a checkpoint. If it is simply slow, it says so itself.
+        phases[1:3] -= [seconds_in(stretch, each) for each in ("forward_wait", "backward_wait")]
         totals = phases.sum(axis=0)
         usual = float(np.median(totals))
         spread = _MAD_TO_DEVIATION * float(np.median(abs(totals - usual)))

@@ -1,0 +1,158 @@
+"""The figures of a run's time and of its hosts, by name. Each is ``None`` with nothing to draw."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, Final
+
+import numpy as np
+
+from stepscope.charts import step_time
+from stepscope.charts.figure import Figure
+from stepscope.charts.histograms import Sample, histograms
+from stepscope.charts.step_time import PARTS, WAITS, parts_of
+from stepscope.charts.timeline import Gauge, Lane, timeline_figure
+from stepscope.charts.utilization import utilization_heatmap
+from stepscope.formats.phases import WAITING
+from stepscope.formats.system import UNITS
+from stepscope.read.series import Series
+from stepscope.read.timing import Timing
+from stepscope.records import STEP_PHASES
+
+_WIDTH = 1000
+_MOST_RANKS, _MOST_SPAN_NAMES, _MOST_ROWS = 4, 12, 160
+_OWN_SPANS = "#a18072"
+_TITLES: Final = {
+    "gpu": "GPU",
+    "gpu_memory": "GPU memory",
+    "cpu": "CPU",
+    "job_cpu": "the job's CPU",
+    "io_wait": "I/O wait",
+    "memory_used": "memory",
+    "job_memory": "the job's memory",
+    "disk_read": "disk reads",
+    "disk_write": "disk writes",
+    "network_received": "network in",
+    "network_sent": "network out",
+    "gpu_power": "GPU power",
+    "gpu_temperature": "GPU temperature",
+}
+_GAUGES: Final = {
+    "GPU": ("gpu",),
+    "GPU memory": ("gpu_memory",),
+    "CPU": ("cpu", "job_cpu", "io_wait"),
+    "Memory": ("memory_used", "job_memory"),
+    "Disk": ("disk_read", "disk_write"),
+    "Network": ("network_received", "network_sent"),
+}
+
+
+def ranks(timing: Timing) -> Figure | None:
+    return step_time.ranks_figure(timing.steps()) if timing.phases else None
+
+
+def phases(timing: Timing) -> Figure | None:
+    """Those of the lowest rank."""
+    return next((step_time.phases_figure(each, _WIDTH) for each in timing.steps().values()), None)
+
+
+def step_times(timing: Timing) -> Figure | None:
+    lines = {
+        f"rank {rank}": Series(each.steps, timing.phases[rank].wall_times, each.seconds.sum(axis=1))
+        for rank, each in timing.steps().items()
+    }
+    return step_time.step_time_figure(lines, _WIDTH // max(len(lines) // 8, 1)) if lines else None
+
+
+def step_histograms(timing: Timing) -> Figure | None:
+    """Of whole steps and of each part, over all ranks."""
+    seconds = defaultdict(list)
+    for times in timing.steps().values():
+        seconds["whole step"].append(times.seconds.sum(axis=1))
+        if len(parts := parts_of(times)) > 1:
+            for part, each in parts.items():
+                seconds[part].append(each[each > 0])
+    samples = [
+        Sample(name, "s", np.concatenate(each), PARTS.get(name, _OWN_SPANS))
+        for name, each in seconds.items()
+    ]
+    return histograms(samples, "steps") if samples else None
+
+
+def utilization(timing: Timing) -> Figure | None:
+    """Each GPU and each core. Where those are too many, a host's CPU is one row."""
+    rows: dict[str, Series] = {}
+    metrics = timing.metrics()
+    with_cores = sum(metric.name in ("cpu", "gpu") for _, metric in metrics) <= _MOST_ROWS
+    for name in "gpu", "cpu":
+        for (host, metric), series in metrics.items():
+            if metric.name == name and (with_cores or name == "gpu" or not metric.device):
+                rows[_on_host(timing, host, metric.device or "all cores")] = series
+    return utilization_heatmap(rows, timing.extent()[0], _WIDTH) if rows else None
+
+
+def metric_histograms(timing: Timing) -> Figure | None:
+    """One for each metric, over all hosts and GPUs."""
+    samples = [
+        Sample(title, UNITS[name], np.concatenate([each.values for each in lines.values()]))
+        for name, title in _TITLES.items()
+        if (lines := _lines(timing, name))
+    ]
+    return histograms(samples, "samples") if samples else None
+
+
+def timeline(timing: Timing, during: tuple[float, float] | None = None) -> Figure | None:
+    """``during`` is in seconds since the start. The spans are those of the lowest few ranks."""
+    gauges = [
+        Gauge(title, UNITS[names[0]], lines)
+        for title, names in _GAUGES.items()
+        if (lines := {key: each for name in names for key, each in _lines(timing, name).items()})
+    ]
+    if not (lanes := [*_lanes(timing)]) and not gauges:
+        return None
+    origin, end = timing.extent()
+    return timeline_figure(gauges, lanes, origin, during or (0, max(end - origin, 1e-3)))
+
+
+FIGURES: Final[Mapping[str, Callable[[Timing], Figure | None]]] = {
+    "ranks": ranks,
+    "phases": phases,
+    "step_time": step_times,
+    "step_histograms": step_histograms,
+    "utilization": utilization,
+    "metric_histograms": metric_histograms,
+    "timeline": timeline,
+}
+
+
+def _lines(timing: Timing, name: str) -> dict[str, Series]:
+    """A metric of each host or GPU, and not of each core."""
+    return {
+        _on_host(timing, host, metric.device or _TITLES[name]): series
+        for (host, metric), series in timing.metrics(name).items()
+        if not metric.device.startswith("cpu") and np.isfinite(series.values).any()
+    }
+
+
+def _on_host(timing: Timing, host: str, name: str) -> str:
+    return f"{host} {name}" if len(timing.system) > 1 else name
+
+
+def _lanes(timing: Timing) -> Iterator[Lane]:
+    every_rank = sorted({*timing.phases, *timing.spans})
+    for rank in every_rank[:_MOST_RANKS]:
+        prefix = f"rank {rank} " if len(every_rank) > 1 else ""
+        if block := timing.phases.get(rank):
+            starts = block.starts()
+            rows: dict[str, Any] = {
+                name: block.codes == code for code, name in enumerate(STEP_PHASES)
+            }
+            for part, colour in PARTS.items():
+                if (mask := block.codes >= WAITING if part == WAITS else rows[part]).any():
+                    yield Lane(prefix + part, colour, starts[mask], block.seconds[mask])
+        own = defaultdict(list)
+        for span in timing.spans.get(rank, ()):
+            if span.name not in STEP_PHASES or not block:
+                own[span.name].append((span.start, span.seconds))
+        for name, spans in islice(own.items(), _MOST_SPAN_NAMES):
+            yield Lane(f"{prefix}“{name}”", _OWN_SPANS, *np.array(spans).T)
