@@ -1,6 +1,7 @@
 """What several test modules need."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -84,6 +85,17 @@ def run_script(code, *args, **options):
     return subprocess.run(
         script_command(code, *args), capture_output=True, text=True, timeout=120, **options
     )
+
+
+def torchrun(script, *args):
+    """Run two ranks on loopback, which must succeed."""
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script, *args]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        command, env=os.environ | loopback, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def cli(*args, **options):

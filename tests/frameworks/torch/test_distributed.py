@@ -1,17 +1,13 @@
 """Two gloo ranks under torchrun, against one process that trains on both halves of each batch."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import stepscope
 from tests.frameworks.torch import distributed_job as job
-from tests.helpers import not_measured, points, problems
+from tests.helpers import not_measured, points, problems, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -21,15 +17,7 @@ WHOLE = [name for name in job.WRAPPERS if name != "fsdp1"]
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, job.__file__, folder]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(
-        command, env=os.environ | loopback, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
+    torchrun(job.__file__, folder)
     return folder
 
 

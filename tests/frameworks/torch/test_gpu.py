@@ -84,3 +84,20 @@ def test_a_copy_that_is_queued_behind_other_work_has_the_values_of_its_moment(tm
             recorder.save_tensor("x", tensor.add_(1))
     run = stepscope.load(tmp_path)
     assert [set(run.tensor("x", step).tolist()) for step in range(3)] == [{1}, {2}, {3}]
+
+
+def test_phases_are_timed_on_the_device_without_waiting_for_it(tmp_path):
+    model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4))).cuda()
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), torch.randn(4096, 4096).cuda()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    with stepscope.start(tmp_path, rules=[]) as recorder, no_synchronisation():
+        recorder.watch(model, optimizer)
+        for _ in range(4):
+            loss = model(batch).square().mean()
+            marks[0].record()
+            loss.backward()
+            marks[1].record()
+            optimizer.step()
+    backward = stepscope.load(tmp_path).spans().query("step == 3 and name == 'backward'")
+    expected = marks[0].elapsed_time(marks[1]) / 1000
+    assert backward["seconds"].sum() == pytest.approx(expected, rel=0.1)

@@ -71,7 +71,8 @@ class _Taking:
 
         for suffix, file in self._traces.items():
             with self._noting("the framework's trace"):
-                put(layout.trace_path(writer, window.start, suffix), _contents(file, suffix))
+                name = f"step-{window.first_step}.{suffix}"  # two may begin in one second
+                put(layout.trace_path(writer, window.start, name), _contents(file, suffix))
         shutil.rmtree(self._folder, ignore_errors=True)
         if self._python:
             with self._noting("the Python profile"):

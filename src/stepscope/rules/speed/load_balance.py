@@ -41,9 +41,9 @@ class LoadBalance(Rule):
             self.ratio * loads[-1].busy, loads[-1].busy - _SMALLEST_GAP
         ):
             return
-        least, most = loads[0], loads[-1]
+        least, most, hosts = loads[0], loads[-1], len({load.rank for load in loads})
         first, second = (
-            each.device + (f" on rank {each.rank}'s host" if least.rank != most.rank else "")
+            each.device + (f" on rank {each.rank}'s host" if hosts > 1 else "")
             for each in (least, most)
         )
         share, seconds = 1 - np.mean([load.busy for load in loads]) / most.busy, most.usage.seconds
