@@ -42,7 +42,7 @@ class Phases:
     def fetch_ended(self, *, gave_batch: bool) -> None:
         if self._is_here():
             if not gave_batch:
-                self._timer.evaluation_went_on()
+                self._guard.run(self._timer.evaluation_went_on)
             self._timer.enter(self._at_rest)
 
     def wrapper_entered(self, *, training: bool) -> None:

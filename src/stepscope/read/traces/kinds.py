@@ -25,7 +25,7 @@ _BY_CATEGORY: dict[str, Kind] = {
 }
 _COMMUNICATION = re.compile(r"nccl|rccl|msccl", re.IGNORECASE)  # RCCL runs some as MSCCL kernels
 _POINT_TO_POINT = re.compile(r"(?:gloo:)?(?:send|recv)")
-_TF_NODE = re.compile(r"[\w.][\w./>-]*:(?P<type>_?[A-Z]\w*)")
+_TF_NODE = re.compile(r"(?:[\w.][\w./>-]*:|EagerLocalExecute: )_?[A-Z]\w*")
 # The first version of PyTorch's format files these under operators.
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|gloo:|nccl:")
 
@@ -62,7 +62,7 @@ def kind_of(name: str, category: str, lane: Lane) -> Kind:
 
 def operator_name(name: str, category: str) -> str:
     """TensorFlow's ``dense/MatMul:MatMul`` counts as a ``MatMul``, as its newer traces call it."""
-    return name.rpartition(":")[2] if category == _TF_OP else name
+    return name.rpartition(":")[2].strip() if category == _TF_OP else name
 
 
 def is_communication(kernel: str) -> bool:

@@ -23,6 +23,7 @@ from stepscope.record.clock import StepClock
 from stepscope.record.gaps import Gaps
 from stepscope.record.guard import Guard
 from stepscope.record.profiling.options import Options
+from stepscope.record.profiling.sampler import Sampler
 from stepscope.record.profiling.timer import StepTimer
 from stepscope.record.profiling.windows import Windows
 from stepscope.records import STEP_PHASES, Loader, Span, Startup, SystemSample
@@ -52,8 +53,7 @@ class Profiler:
         self._windows: Windows | None = None
         self._ask: Callable[[], bytes | None] = bytes
         self._last_request: bytes | None = None
-        self._take_samples: Callable[[], list[SystemSample]] = list
-        self._stop_sampling: Callable[[], None] = lambda: None
+        self._sampler: Sampler | None = None
         clock.on_end = self._step_ended
 
     def start(self, outbox: Outbox, writer: str, start_trace: StartTrace) -> None:
@@ -64,13 +64,11 @@ class Profiler:
         )
         self._ask = outbox.listen(layout.request_path(self._manifest.attempt))
         if options.system_interval:
-            from stepscope.record.profiling.sampler import Sampler
-
             place = str(outbox.root) if "://" not in outbox.uri else outbox.uri
             run = f"{place} {self._manifest.attempt}" if self._manifest.world_size > 1 else None
-            sampler = Sampler(options.system_interval, run, self._clock, self.timer, self._gaps)
-            self._take_samples, self._stop_sampling = sampler.take, sampler.close
-        self._between_steps()
+            parts = options.system_interval, run, self._clock, self.timer, self._gaps
+            self._sampler = Guard("system metrics", self._gaps).run(Sampler, *parts)
+        self._between_steps(self.timer.step)
 
     def training_begins(self, framework: str) -> None:
         if self.framework is None and self.timer.done <= 1:  # a log() may have come first
@@ -94,7 +92,8 @@ class Profiler:
     def close(self) -> None:
         """On the thread that closes the recorder, before the last ``take``."""
         self._clock.on_end = lambda step: None
-        self._stop_sampling()
+        if self._sampler:
+            self._sampler.close()
         if self._windows:
             self._windows_guard.run(self._windows.close, self.timer.step)
             if self._windows.waiting and not self._manifest.rank:
@@ -107,19 +106,21 @@ class Profiler:
             self._windows_guard.run(self._take_request, self._windows)
         news: list[Timed] = [self._startups.popleft() for _ in range(len(self._startups))]
         self.guard.run(news.extend, self.timer.take())
-        return [*news, *self._take_samples()]
+        return [*news, *self._sampler.take()] if self._sampler else news
 
     def _step_ended(self, step: int) -> None:
         timer = self.timer
         if step >= timer.step:
-            if not timer.done and self.times_phases:
+            if not timer.done and self.times_phases and self.guard.on:
                 self._startups.append(Startup(step, self._clock.now(), time.time() - self._began))
             self.guard.run(timer.end_step, step)
-            self._between_steps()
+            self._between_steps(step + 1)
 
-    def _between_steps(self) -> None:
-        if self._windows and self._windows_guard.run(self._windows.between_steps, self.timer.step):
-            self.timer.is_disturbed = True
+    def _between_steps(self, next_step: int) -> None:
+        if (windows := self._windows) and (windows.waiting or windows.open):
+            self.timer.is_disturbed = bool(
+                self._windows_guard.run(windows.between_steps, next_step)
+            )
 
     def _take_request(self, windows: Windows) -> None:
         if (data := self._ask()) and data != self._last_request:

@@ -9,9 +9,9 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from stepscope.record.clock import StepClock
 from stepscope.record.gaps import Gaps
@@ -21,6 +21,9 @@ from stepscope.record.profiling.host import Host
 from stepscope.record.profiling.job import JobProcesses
 from stepscope.record.profiling.timer import StepTimer
 from stepscope.records import Metric, SystemSample
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _MAX_WAITING = 10_000
 _PATIENCE = 1.0  # a driver in trouble may never answer
@@ -33,7 +36,8 @@ class Sampler:
         self, interval: float, run: str | None, clock: StepClock, timer: StepTimer, gaps: Gaps
     ) -> None:
         """``run`` is ``None`` for a job of one rank."""
-        self._interval, self._run, self._gaps = interval, run, gaps
+        self._interval, self._gaps = interval, gaps
+        self._claim = None if run is None else _claim_for(run)
         self._clock, self._timer = clock, timer
         self._samples: deque[SystemSample] = deque(maxlen=_MAX_WAITING)
         self._closing = threading.Event()
@@ -51,18 +55,16 @@ class Sampler:
         self._thread.join(_PATIENCE)
 
     def _work(self) -> None:
-        if self._run is None:
+        if self._claim is None:
             self._sample()
             return
-        key = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {self._run}")).hexdigest()[:16]
-        claim = Path(tempfile.gettempdir(), f"stepscope-{key}.lock")
-        with suppress(Timeout), FileLock(claim, timeout=0):
+        with suppress(TimeoutError), self._claim:
             self._sample()
             with suppress(OSError):
-                claim.unlink()
+                Path(self._claim.lock_file).unlink()
 
     def _sample(self) -> None:
-        job, gpus = JobProcesses(has_ranks=self._run is not None), Gpus()
+        job, gpus = JobProcesses(has_ranks=self._claim is not None), Gpus()
         parts = Host(job).parts | {"the use of GPUs": gpus.read}
         guarded = [(Guard(what, self._gaps), read) for what, read in parts.items()]
 
@@ -86,3 +88,10 @@ class Sampler:
                 due = max(due, time.monotonic() - self._interval / 2)  # never hurry to catch up
         finally:
             gpus.close()
+
+
+def _claim_for(run: str) -> "BaseFileLock":
+    from filelock import FileLock  # slow to import, and a job of one rank has no use for it
+
+    key = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {run}")).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir(), f"stepscope-{key}.lock"), timeout=0)

@@ -80,8 +80,12 @@ class StepTimer:
         return code, time.perf_counter(), self.device and self._guard.run(self.device.stamp)
 
     def enter(self, code: int) -> None:
-        if self._marks[-1][0] != code and not self._forced:
-            self._append(code)
+        marks = self._marks
+        if marks[-1][0] != code and not self._forced:
+            if self.device or len(marks) == _MAX_MARKS:
+                self._append(code)
+            else:  # two calls fewer, five times a step
+                marks.append((code, time.perf_counter(), None))
 
     def fetch_began(self) -> None:
         # Only now is it plain that the last batch was for evaluation, and not for a teacher.

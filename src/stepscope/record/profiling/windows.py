@@ -100,13 +100,13 @@ class Windows:
     ) -> None:
         self.waiting = list(requests)
         self._outbox, self._writer, self._start_trace = outbox, writer, start_trace
-        self._open: _Taking | None = None
+        self.open: _Taking | None = None
         self._unstored: deque[Callable[[], None]] = deque()
 
     def between_steps(self, next_step: int) -> bool:
         """Whether the next step is slowed by a window, or by the end of one."""
-        if self._open:
-            if self._open.thread != threading.get_ident() or not self._open.is_over(next_step):
+        if self.open:
+            if self.open.thread != threading.get_ident() or not self.open.is_over(next_step):
                 return True
             self.close(next_step)
             self._begin(next_step)
@@ -114,8 +114,8 @@ class Windows:
         return bool(self.waiting) and self._begin(next_step)
 
     def close(self, next_step: int) -> None:
-        if taking := self._open:
-            self._open = None
+        if taking := self.open:
+            self.open = None
             taking.stop(next_step)
             self._unstored.append(partial(taking.store, self._outbox, self._writer))
 
@@ -130,7 +130,7 @@ class Windows:
             if step >= request.first_step and now >= request.not_before:
                 self.waiting.remove(request)
                 rank = layout.rank_of(self._writer)
-                self._open = _Taking(request, rank, step, self._start_trace)
+                self.open = _Taking(request, rank, step, self._start_trace)
                 return True
         return False
 
