@@ -6,6 +6,8 @@ import socket
 import time
 from typing import Literal, NamedTuple
 
+from stepscope.formats import smdebug
+
 FOLDER = "stepscope"
 
 _WRITER = r"\d{4,}-[0-9a-f]{8}(?:-r\d+)?"
@@ -25,11 +27,18 @@ _TRIAL = re.compile(r"\d{9,11}\.\d+")
 
 
 class RunFile(NamedTuple):
-    """A path, understood. ``writer`` is ``None`` for another tool's event file."""
+    """A path, understood. ``writer`` is ``None`` for another tool's event file.
+
+    For a file of smdebug's it is the worker, or ``None`` for the marker of the job's end.
+    """
 
     run: str
-    kind: Literal["events", "tables", "tensors", "manifest"]
+    kind: Literal["events", "tables", "tensors", "manifest", "smdebug"]
     writer: str | None
+
+    @property
+    def is_end_marker(self) -> bool:
+        return self.kind == "smdebug" and self.writer is None
 
 
 def new_writer(attempt: int | None, started: float, rank: int = 0) -> str:
@@ -114,6 +123,8 @@ def identify(path: str) -> RunFile | None:
         if own["manifest"]:
             return RunFile(run, "manifest", writer)
         return RunFile(run, "tensors" if own["tensors"] else "tables", writer)
+    if found := smdebug.identify(path.removesuffix(".tmp")):
+        return None if path.endswith(".tmp") else RunFile(found.run, "smdebug", found.worker)
     folder, _, name = path.rpartition("/")
     if "tfevents" not in name or name.endswith((".profile-empty", ".sagemaker-uploaded")):
         return None

@@ -16,6 +16,7 @@ from stepscope.read.history import History
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.shards import Pooled, by_rank
+from stepscope.read.smdebug import SmdebugSource
 from stepscope.read.source import Source
 from stepscope.read.status import Status, most_telling, status_of
 from stepscope.read.tables import Tables
@@ -61,6 +62,8 @@ class RunContents:
         if files != self._files:
             self._add_files(files)
         status = status_of(self.latest)
+        if status == "unknown" and any(file.is_end_marker for file, _ in files.values()):
+            status = "finished"
         self.revision += (_streams(files), status) != (_streams(self._files), self.status)
         self._files, self.status = files, status
 
@@ -88,8 +91,11 @@ class RunContents:
 
     @property
     def last_step(self) -> int | None:
-        """The last step that is not superseded. Another tool's run has no record of it."""
-        return histories.last_step(self.sources)
+        """The last step that is not superseded. A TensorBoard run has no record of it."""
+        if self.manifests:
+            return histories.last_step(self.sources)
+        steps = (each.last_step for each in self.sources if isinstance(each, SmdebugSource))
+        return max((step for step in steps if step is not None), default=None)
 
     def prepare(self) -> None:
         """Read everything now, as can be done for many runs at once."""
@@ -166,18 +172,22 @@ class RunContents:
         self._sources, self._scanner, self.hidden = {}, EventScanner(), {}
 
     def _add_files(self, files: Listing) -> None:
+        in_name_order = {}
         for path, (file, entry) in sorted(files.items()):
-            key = file.writer or path
-            if key not in self._sources:
-                self._sources[key] = Source(
-                    self._store, file.writer, is_trial=file.run != self.name
-                )
-            self._sources[key].add_file(path, file, entry, self.uri)
-        in_name_order = dict.fromkeys(
-            file.writer or path for path, (file, _) in sorted(files.items())
-        )
-        self.sources = sorted((self._sources[key] for key in in_name_order), key=_attempt)
+            if not file.is_end_marker:
+                key = file.writer or path
+                if key not in self._sources:
+                    self._sources[key] = self._new_source(file)
+                self._sources[key].add_file(path, file, entry, self.uri)
+                in_name_order[key] = self._sources[key]
+        self.sources = sorted(in_name_order.values(), key=_attempt)
         self._current.clear()
+
+    def _new_source(self, file: RunFile) -> Source:
+        if file.kind == "smdebug" and file.writer:
+            taken = [s.rank for s in self._sources.values() if isinstance(s, SmdebugSource)]
+            return SmdebugSource(self._store, file.writer, taken)
+        return Source(self._store, file.writer, is_trial=file.run != self.name)
 
     def _read(self, kind: str) -> list[Source]:
         """The sources, with one kind of stream brought up to the last listing."""
@@ -191,6 +201,9 @@ class RunContents:
         return self.sources
 
     def _catch_up(self, kind: str) -> None:
+        for source in self.sources:
+            if isinstance(source, SmdebugSource):
+                source.catch_up(kind)
         behind = [
             (source, tail)
             for source in self.sources

@@ -7,7 +7,7 @@ from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.formats import layout
 from stepscope.formats.layout import RunFile
 from stepscope.read import splits
-from stepscope.read.contents import RunContents
+from stepscope.read.contents import Listing, RunContents
 from stepscope.read.status import LOST_AFTER
 from stepscope.storage.parallel import in_parallel
 from stepscope.storage.store import Entry, Store
@@ -45,6 +45,8 @@ class Logdir:
         for path, entry in self._store.scan().items():
             if file := layout.identify(path):
                 found[file.run][path] = (file, entry)
+        # smdebug marks the end of its profiler's folders too.
+        found = {run: files for run, files in found.items() if _has_data(files)}
         self._fold_trials(found)
         self.names = sorted(found)
         wanted = [name for name in self.names if name == "." or not self._only_root]
@@ -86,6 +88,10 @@ class Logdir:
             if first and all(other == first for other in others):
                 for trial in trials:
                     found[parent] |= found.pop(trial.name)
+
+
+def _has_data(files: Listing) -> bool:
+    return not all(file.is_end_marker for file, _ in files.values())
 
 
 def _just_ended(run: RunContents) -> bool:

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from numpy.typing import NDArray
+
 from stepscope.errors import FormatError, NewerFormatError
-from stepscope.formats import framing, layout, manifest, tables
+from stepscope.formats import framing, layout, manifest, tables, tensors
 from stepscope.formats.framing import Span
 from stepscope.formats.layout import RunFile
 from stepscope.formats.manifest import Manifest
@@ -18,7 +20,7 @@ from stepscope.formats.updates import UpdateBlock
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.tail import Tail
-from stepscope.records import Capture, Finding, Metric, Parameter, Record
+from stepscope.records import Capture, Finding, Metric, ModeStep, Parameter, Record
 from stepscope.storage.store import Entry, Store
 
 Part = TypeVar("Part", Series, UpdateBlock, PhaseBlock, SystemBlock)
@@ -48,7 +50,7 @@ class Source:
         self.updates: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
         self.phases: list[PhaseBlock] = []
         self.system: dict[tuple[Metric, ...], list[SystemBlock]] = defaultdict(list)
-        self.rows: list[Record | Finding] = []
+        self.rows: list[Record | ModeStep | Finding] = []
         self.captures: dict[str, list[Capture]] = defaultdict(list)
         self.tensor_files: dict[str, str] = {}
         """The path of each one that was listed, by its name."""
@@ -81,6 +83,11 @@ class Source:
 
     def read_tables(self, tail: Tail) -> None:
         tail.read(self._take_tables)
+
+    def read_tensor(self, row: Capture, path: str) -> NDArray[Any]:
+        start = row.offset or 0
+        data = self._store.read(path, start, start + tensors.size_of(row.dtype, row.shape))
+        return tensors.decode(data, row.dtype, row.shape, row.checksum or 0)
 
     def damage(self) -> list[str]:
         """What was unreadable in the streams that have been read so far."""

@@ -14,9 +14,9 @@ from stepscope.formats.updates import UpdateBlock
 from stepscope.read import history as histories
 from stepscope.read.history import History
 from stepscope.read.source import Source
-from stepscope.records import Capture, Finding, Record
+from stepscope.records import Capture, Finding, ModeStep, Record
 
-Row = TypeVar("Row", bound=Record | Finding)
+Row = TypeVar("Row", bound=Record | ModeStep | Finding)
 Block = TypeVar("Block", UpdateBlock, PhaseBlock, SystemBlock)
 
 

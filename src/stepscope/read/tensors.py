@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stepscope.errors import FormatError, NotFoundError
 from stepscope.formats import tensors
 from stepscope.read.shards import fill_their_whole
+from stepscope.read.source import Source
 from stepscope.read.tables import Tables
 from stepscope.records import Capture
 from stepscope.storage.store import Store
@@ -30,6 +31,7 @@ class Key(NamedTuple):
 class _Part(NamedTuple):
     row: Capture
     path: str | None
+    source: Source
 
 
 class TensorIndex:
@@ -42,7 +44,7 @@ class TensorIndex:
             for row in each.captures():
                 rank, path = each.source.rank, each.source.tensor_files.get(row.file or "")
                 key = Key(row.name, 0 if row.whole_shape else rank, row.mode, row.step, row.call)
-                self._rows.setdefault(key, {})[rank] = _Part(row, path)
+                self._rows.setdefault(key, {})[rank] = _Part(row, path, each.source)
 
     def saved(self) -> dict[Key, Capture]:
         firsts = {
@@ -68,11 +70,8 @@ class TensorIndex:
         return whole
 
     def _read(self, part: _Part, what: str) -> NDArray[Any]:
-        row, start = part.row, part.row.offset or 0
         try:
-            end = start + tensors.size_of(row.dtype, row.shape)
-            data = self._store.read(part.path or "", start, end)
-            return tensors.decode(data, row.dtype, row.shape, row.checksum or 0)
+            return part.source.read_tensor(part.row, part.path or "")
         except (FormatError, TypeError) as error:
             raise FormatError(f"{what}: {error}, in {part.path}.") from None
 
