@@ -1,0 +1,134 @@
+"""A named group of tensors, which are saved alike."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from stepscope.compat.smdebug.core.reduction_config import ReductionConfig
+from stepscope.compat.smdebug.core.save_config import SaveConfig
+from stepscope.compat.smdebug.core.serial import Serial, as_bool
+
+
+class CollectionKeys:
+    DEFAULT = "default"
+    ALL = "all"
+    INPUTS = "inputs"
+    OUTPUTS = "outputs"
+    WEIGHTS = "weights"
+    BIASES = "biases"
+    GRADIENTS = "gradients"
+    LOSSES = "losses"
+    LAYERS = "layers"
+    METRICS = "metrics"
+    SM_METRICS = "sm_metrics"
+    OPTIMIZER_VARIABLES = "optimizer_variables"
+    HYPERPARAMETERS = "hyperparameters"
+    PREDICTIONS = "predictions"
+    LABELS = "labels"
+    FEATURE_IMPORTANCE = "feature_importance"
+    AVERAGE_SHAP = "average_shap"
+    FULL_SHAP = "full_shap"
+    TREES = "trees"
+
+
+class Collection(Serial):
+    """It holds the tensors that it names, and those in whose names a pattern of its is found.
+
+    Without a ``save_config`` or a ``reduction_config`` of its own, it has the hook's.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        include_regex: str | Iterable[str] | None = None,
+        tensor_names: Iterable[str] | None = None,
+        reduction_config: ReductionConfig | None = None,
+        save_config: Any = None,
+        save_histogram: bool = True,
+    ) -> None:
+        self.name = name
+        self.include_regex = patterns_in(include_regex)
+        self.tensor_names = set(tensor_names or ())
+        self.reduction_config = reduction_config
+        self.save_config = save_config
+        self.save_histogram = as_bool("save_histogram", save_histogram)
+        self.parts: list[tuple[object, str]] = []
+        """Modules or layers, each with the side that is wanted: ``input`` or ``output``."""
+
+    @property
+    def save_config(self) -> SaveConfig | None:
+        return self._save_config
+
+    @save_config.setter
+    def save_config(self, value: Any) -> None:
+        self._save_config = None if value is None else SaveConfig.parse(value)
+
+    @property
+    def reduction_config(self) -> ReductionConfig | None:
+        return self._reduction_config
+
+    @reduction_config.setter
+    def reduction_config(self, value: ReductionConfig | None) -> None:
+        if not isinstance(value, ReductionConfig | None):
+            raise TypeError(f"reduction_config must be a ReductionConfig, not {value!r}.")
+        self._reduction_config = value
+
+    def include(self, t: str | Iterable[str]) -> None:
+        """Add one pattern or several."""
+        self.include_regex += [each for each in patterns_in(t) if each not in self.include_regex]
+
+    def add_tensor_name(self, tname: str) -> None:
+        self.tensor_names.add(tname)
+
+    def remove_tensor_name(self, tname: str) -> None:
+        self.tensor_names.discard(tname)
+
+    def has_tensor_name(self, tname: str) -> bool:
+        return tname in self.tensor_names
+
+    def add_module_tensors(
+        self, module: object, inputs: bool = False, outputs: bool = True
+    ) -> None:
+        """Add what goes into or comes out of one PyTorch module."""
+        self.parts += [(module, "input")] * inputs + [(module, "output")] * outputs
+
+    def add_keras_layer(self, layer: object, inputs: bool = False, outputs: bool = True) -> None:
+        """Add what goes into or comes out of one Keras layer."""
+        self.add_module_tensors(layer, inputs, outputs)
+
+    def holds(self, name: str) -> bool:
+        return name in self.tensor_names or any(re.search(p, name) for p in self.include_regex)
+
+    def to_json_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "include_regex": list(self.include_regex),
+            "tensor_names": sorted(self.tensor_names),
+            "reduction_config": self.reduction_config and self.reduction_config.to_json_dict(),
+            "save_config": self.save_config and self.save_config.to_json_dict(),
+            "save_histogram": self.save_histogram,
+        }
+
+    @classmethod
+    def from_dict(cls, params: Mapping[str, Any]) -> Self:
+        reductions, schedule = params.get("reduction_config"), params.get("save_config")
+        return cls(
+            params["name"],
+            params.get("include_regex"),
+            params.get("tensor_names"),
+            ReductionConfig.from_dict(reductions) if reductions else None,
+            SaveConfig.from_dict(schedule) if schedule else None,
+            params.get("save_histogram", True),
+        )
+
+
+def patterns_in(given: str | Iterable[str] | None) -> list[str]:
+    patterns = [given] if isinstance(given, str) else list(given or ())
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"A pattern must be a string, not {pattern!r}.")
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
+    return patterns

@@ -1,0 +1,282 @@
+"""What a training script holds."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from stepscope.api.outboxes import is_disabled
+from stepscope.api.recording import start
+from stepscope.compat.smdebug.core import json_config, singleton_utils
+from stepscope.compat.smdebug.core.board import board_folder
+from stepscope.compat.smdebug.core.collection import Collection, patterns_in
+from stepscope.compat.smdebug.core.collection_manager import CollectionManager
+from stepscope.compat.smdebug.core.modes import ModeKeys, require_mode
+from stepscope.compat.smdebug.core.out_dir import require_unfinished
+from stepscope.compat.smdebug.core.plan import Plan
+from stepscope.compat.smdebug.core.reduction_config import ReductionConfig
+from stepscope.compat.smdebug.core.save_config import DEFAULT_INTERVAL, SaveConfig, SaveConfigMode
+from stepscope.compat.smdebug.core.serial import as_list
+from stepscope.compat.smdebug.core.session import Session
+from stepscope.compat.smdebug.core.state_store import StateStore
+from stepscope.compat.smdebug.core.steps import StepCounter
+from stepscope.compat.smdebug.exceptions import SMDebugTypeError, SMDebugValueError
+from stepscope.compat.smdebug.profiler.profiler_config_parser import ProfilerConfigParser
+from stepscope.frameworks.ranks import this_rank
+from stepscope.notices import notify
+from stepscope.record import lifetime
+from stepscope.record.values import as_number
+from stepscope.storage.uris import Uri
+
+Schedule = SaveConfig | Mapping[ModeKeys, SaveConfigMode]
+
+
+class BaseHook:
+    """Saves a job's tensors to a stepscope run. Each framework has a subclass.
+
+    Args:
+        collection_manager: The collections that there are.
+        default_include_collections: Those that are always saved.
+        profiler_config_parser: When to profile in depth. By default SageMaker's file says.
+        init_step: The first step's number.
+        out_dir: A folder or a URI, which holds no finished run.
+        export_tensorboard: Also write summaries of what is saved, to ``out_dir/tensorboard``.
+        tensorboard_dir: Write those summaries here.
+        dry_run: Write nothing, and say what would have been saved.
+        reduction_config: What to keep of a tensor, unless its collection says. By default, all.
+        save_config: When to save a tensor, unless its collection says.
+        include_regex: Patterns for the collection ``default``, which is then saved.
+        include_collections: More collections to save. By default, those that the script sets up.
+        save_all: Save every tensor, in the collection ``all``, and every other collection.
+        include_workers: Whose tensors a distributed job keeps: ``"one"``'s or ``"all"``.
+    """
+
+    _interval: ClassVar[int] = DEFAULT_INTERVAL
+    _session: Session | None = None
+    _has_complained = False
+
+    def __init__(
+        self,
+        collection_manager: CollectionManager,
+        default_include_collections: list[str],
+        profiler_config_parser: ProfilerConfigParser | None,
+        init_step: int = 0,
+        out_dir: Uri | None = None,
+        export_tensorboard: bool = False,
+        tensorboard_dir: Uri | None = None,
+        dry_run: bool = False,
+        reduction_config: ReductionConfig | None = None,
+        save_config: Schedule | None = None,
+        include_regex: list[str] | None = None,
+        include_collections: list[str] | None = None,
+        save_all: bool = False,
+        include_workers: str = "one",
+    ) -> None:
+        if not out_dir:
+            raise SMDebugValueError("A hook needs an out_dir: the folder or URI to save to.")
+        if include_workers not in ("one", "all"):
+            raise SMDebugValueError(f'include_workers is "one" or "all", not {include_workers!r}.')
+        if not isinstance(reduction_config, ReductionConfig | None):
+            raise SMDebugTypeError(f"Expected a ReductionConfig, not {reduction_config!r}.")
+        self.collection_manager = collection_manager
+        self.profiler_config_parser = profiler_config_parser or ProfilerConfigParser()
+        self.out_dir = os.path.expanduser(out_dir)  # noqa: PTH111 (a Path would spoil a URI)
+        self.tensorboard_dir = board_folder(self.out_dir, export_tensorboard, tensorboard_dir)
+        self.dry_run, self.save_all, self.include_workers = dry_run, save_all, include_workers
+        self.reduction_config = reduction_config or ReductionConfig(save_raw_tensor=True)
+        self.save_config = SaveConfig.parse({} if save_config is None else save_config)
+        self.save_config.merge_default_save_config(SaveConfig(save_interval=self._interval))
+        self.include_regex = patterns_in(include_regex)
+        self.mode, self.worker = ModeKeys.GLOBAL, f"worker_{this_rank().number}"
+
+        always, named = as_list(default_include_collections), as_list(include_collections)
+        if self.include_regex:
+            collection_manager.get("default").include(self.include_regex)
+            always.append("default")
+        if save_all or "all" in named:
+            collection_manager.get("all").include(".*")
+            always.append("all")
+        for name in always:
+            collection_manager.create_collection(name)
+        collection_manager.set_num_workers(
+            this_rank().world_size if include_workers == "all" else 1
+        )
+        self.include_collections = [*dict.fromkeys(always + named)]
+        self._plan = Plan(
+            collection_manager,
+            always,
+            self.include_collections,
+            self.save_config,
+            self.reduction_config,
+            takes_any=not named,
+        )
+        self._states = StateStore.find()
+        self._counter = (self._states and self._states.restore()) or StepCounter(max(init_step, 0))
+        self._step = init_step
+        if not (dry_run or is_disabled()):
+            require_unfinished(self.out_dir, this_rank())
+        self._start()
+        singleton_utils.set_hook(self)
+
+    @classmethod
+    def create_from_json_file(cls, json_file_path: Uri | None = None) -> Self | None:
+        """The hook that a file describes: this one, or else SageMaker's, if there is that."""
+        config = json_config.read_hook_config(json_file_path, cls._interval)
+        if config is None:
+            return None
+        hook = cls._from_arguments(config.arguments)
+        for given in config.collections:
+            own = hook.get_collection(given.name)
+            own.include(given.include_regex)
+            own.save_config, own.reduction_config = given.save_config, given.reduction_config
+            own.save_histogram = given.save_histogram
+        return hook
+
+    @property
+    def step(self) -> int:
+        """The global step that began last."""
+        return self._session.step.number if self._session and self._session.step else self._step
+
+    def has_default_hook_configuration(
+        self,
+        default_saved_collections: list[str] = ["losses"],  # noqa: B006 (it is only read)
+    ) -> bool:
+        """Whether these collections are saved, and no others."""
+        return self._plan.names() == set(default_saved_collections)
+
+    def has_default_configuration(self) -> bool:
+        """Whether only the framework's default collections are saved, and profiling is off."""
+        is_default = self.has_default_hook_configuration()
+        return is_default and not self.profiler_config_parser.profiling_enabled
+
+    def close(self) -> None:
+        """Write what is left, mark the run as finished, and let go of the model."""
+        self._close(None)
+
+    def log_outstanding_timeline_metrics(self) -> None:
+        """Return once every span so far, and all else, is on this machine's disk."""
+        if self._session:
+            self._session.flush()
+
+    def should_save_tensor_or_collection(self, *args: str, **kwargs: str) -> bool:
+        """Whether ``tensor_name`` or ``collection_name`` is saved at the present step."""
+        return self._is_due(*args, **kwargs)
+
+    def save_tensor(
+        self, tensor_name: str, tensor_value: Any, collections_to_write: str | list[str] = "default"
+    ) -> None:
+        """Save a tensor in full at the present step, whatever the schedule."""
+        if session := self._open_session():
+            is_one = isinstance(collections_to_write, str)
+            names = [str(collections_to_write)] if is_one else collections_to_write
+            session.save_tensor(tensor_name, tensor_value, [*map(self.get_collection, names)])
+
+    def set_mode(self, mode: ModeKeys) -> None:
+        """Label the steps that follow."""
+        self.mode = require_mode(mode)
+        if self._session:
+            self._session.mode = mode
+
+    def export_collections(self) -> None:
+        """Store the collections as they are now, and return once readers can see them."""
+        if session := self._open_session():
+            session.export()
+            session.flush()
+
+    def record_trace_events(
+        self,
+        timestamp: float,
+        training_phase: str = "",
+        op_name: str = "",
+        phase: str = "X",
+        duration: float = 1,
+        **kwargs: Any,
+    ) -> None:
+        """Put a span on the timeline. Both times are in seconds.
+
+        With the ``phase`` ``"B"`` it lasts until an ``"E"`` of the same names, and with ``"i"``
+        no time at all.
+        """
+        if session := self._open_session():
+            name = (
+                "/".join(dict.fromkeys(filter(None, map(str, (training_phase, op_name))))) or "span"
+            )
+            session.attempt(f"the span {name!r}", session.trace, name, phase, timestamp, duration)
+
+    def save_scalar(
+        self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
+    ) -> None:
+        """Save one number as ``scalar/<name>`` at the present step, whatever the schedule.
+
+        With ``sm_metric`` it is printed too, as ``name=value;``, for a SageMaker metric to match.
+        """
+        value = np.asarray(value) if isinstance(value, list | tuple) else value
+        if math.prod(np.shape(value)) != 1 or isinstance(value, str | None):
+            raise SMDebugTypeError(f"Cannot save the scalar {name!r}: it is not one number.")
+        if session := self._open_session():
+            session.save_scalar(f"scalar/{name}", value, timestamp)
+            if sm_metric and (session.writer is None or session.writer.logs):
+                session.attempt("the lines for SageMaker", _print_metric, name, value)
+
+    def get_collection(self, name: str, create: bool = True) -> Collection:
+        if create and name not in self.collection_manager.collections:
+            self.add_collection(name)
+        return self.collection_manager.get(name, create=False)
+
+    def get_collections(self) -> dict[str, Collection]:
+        return self.collection_manager.get_collections()
+
+    def add_collection(self, collection: Collection | str) -> None:
+        self.collection_manager.add(collection)
+        self._plan.admit(self.collection_manager.get(getattr(collection, "name", str(collection))))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.out_dir!r}{'' if self._session else ' closed'}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A model or an estimator that holds its hook can still be saved. The copy is closed.
+        manager = CollectionManager.from_dict(self.collection_manager.to_json_dict())
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        plan = Plan(manager, self._plan.names(), [], self.save_config, self.reduction_config)
+        return state | {"collection_manager": manager, "_plan": plan, "_step": self.step}
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        if cls.__init__ is BaseHook.__init__:
+            return cls(CollectionManager(), ["losses"], None, **arguments)
+        return cls(**arguments)
+
+    def _start(self) -> None:
+        first = self._counter.peek(self.mode).number
+        recorder = None
+        if not self.dry_run:
+            ranks: Any = self.include_workers
+            profile = self.profiler_config_parser.profile(first)
+            recorder = start(self.out_dir, step=first or None, ranks=ranks, profile=profile)
+        self._session = Session(
+            self._plan, self._counter, recorder, self.tensorboard_dir, self._states
+        )
+        self._session.mode, self._pid = self.mode, os.getpid()
+        self._cancel_exit = lifetime.at_exit(self._close)
+
+    def _open_session(self) -> Session | None:
+        if self._session is None and not self._has_complained:
+            self._has_complained = True
+            notify(f"ignoring a call: the hook of {self.out_dir} is closed, or is a copy.")
+        return self._session if self._session and self._pid == os.getpid() else None
+
+    def _is_due(self, tensor_name: str = "", collection_name: str = "") -> bool:
+        return bool(self._session and self._session.is_due(tensor_name, collection_name))
+
+    def _close(self, error: BaseException | None) -> None:
+        if (session := self._session) and self._pid == os.getpid():
+            self._step, self._session = self.step, None
+            self._cancel_exit()
+            session.close(error)
+
+
+def _print_metric(name: str, value: Any) -> None:
+    number = as_number(value.item() if hasattr(value, "item") else value)
+    print(f"{name}={number!r};", flush=True)

@@ -1,0 +1,1 @@
+"""Profiling: its configuration."""

@@ -1,0 +1,30 @@
+"""smdebug for Keras 3 and TensorFlow."""
+
+from stepscope.compat.smdebug import (
+    CollectionKeys,
+    ModeKeys,
+    ReductionConfig,
+    SaveConfig,
+    SaveConfigMode,
+    modes,
+)
+from stepscope.compat.smdebug.core.collection import Collection
+from stepscope.compat.smdebug.core.singleton_utils import del_hook, set_hook
+from stepscope.compat.smdebug.tensorflow.keras import CollectionManager, KerasHook, get_hook
+from stepscope.compat.smdebug.trials import create_trial
+
+__all__ = [
+    "Collection",
+    "CollectionKeys",
+    "CollectionManager",
+    "KerasHook",
+    "ModeKeys",
+    "ReductionConfig",
+    "SaveConfig",
+    "SaveConfigMode",
+    "create_trial",
+    "del_hook",
+    "get_hook",
+    "modes",
+    "set_hook",
+]

@@ -1,0 +1,139 @@
+"""Offers a Keras model's tensors to a session, and has the recorder watch the model's health."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stepscope.compat.smdebug.core.session import Session
+from stepscope.compat.smdebug.tensorflow.passes import Passes
+from stepscope.compat.smdebug.tensorflow.variables import Variables, path_of
+from stepscope.frameworks.arrays.observer import Gradients, Observer
+from stepscope.frameworks.keras import backend
+from stepscope.frameworks.keras.fit import optimizers_of
+from stepscope.frameworks.keras.tap import Tap
+from stepscope.record.guard import Guard
+
+
+class Follower:
+    def __init__(self, session: Session) -> None:
+        self.session, self.variables = session, Variables()
+        self.registered: Any = None
+        """The model of a loop that the script runs itself."""
+        self.optimizers: list[Any] = []
+        self.optimizer_variables: list[Any] = []
+        self.extras: dict[str, Any] = {}
+        """The script's own variables, by name."""
+        self._model: Any = None
+        self._has_offered_state = False
+        self._passes: Passes | None = None
+        self._tap: Tap | None = None
+        self._observer = session.writer and Observer(session.writer, backend.KerasBackend())
+
+    def attach(self, model: Any) -> None:
+        if model is not self._model:
+            self.detach()
+            self._model = model
+            self._passes = Passes(self.session, model) if backend.ON_TENSORFLOW else None
+
+    def attach_compiled(self, model: Any, is_training: bool) -> None:
+        """To a model whose loop is Keras's own."""
+        self.attach(model)
+        if self._passes:
+            self._passes.follow_compiled()
+        if not is_training or not (writer := self.session.writer):
+            return
+        self.variables.add_model(model)
+        if not backend.ON_TENSORFLOW or model.distribute_strategy.num_replicas_in_sync > 1:
+            self.session.report("gradients", "fit shows them only on TensorFlow, on one device")
+            return
+        names = ["gradients/", *(each.gradient_name for each in self.variables.named.values())]
+        copies = any(self.session.plan.holders(name, "gradients") for name in names)
+        self._tap = Tap(model, optimizers_of(model), Guard("gradients", writer.gaps), copies=copies)
+
+    def detach(self) -> None:
+        tap, passes = self._tap, self._passes
+        self._tap = self._passes = self._model = None
+        if tap:
+            tap.remove()
+        if passes:
+            passes.remove()
+
+    def step_began(self) -> None:
+        self._has_offered_state = False
+        if self._passes:
+            self._passes.step_began()
+        if self._tap and self._observer:
+            self._tap.want_detail(bool(self.session.due) or self._observer.wants_statistics())
+
+    def batch_loss(self) -> float | None:
+        """Keras's own number is the mean of the epoch so far, in which a spike hardly shows."""
+        return self._tap.loss() if self._tap else None
+
+    def trained(self) -> None:
+        """A batch of ``fit`` has ended. If it applied gradients, offer them and record the step."""
+        if not (observer := self._observer):
+            return
+        variables, gradients = backend.measurable(self._model.weights), Gradients()
+        if self._tap:
+            gradients = self._tap.gradients(variables, statistics=observer.wants_statistics())
+        if gradients.positions or not self._tap:
+            outcome: Any = "applied" if self._tap else "unknown"
+            weights = backend.weights_of(variables)
+            observer.guard.run(observer.record, weights, gradients, observer.begin(), outcome)
+            observer.end()
+        self.offer_gradients((value, variables[i]) for i, value in gradients.values.items())
+
+    def differentiated(self, target: Any, sources: Any, gradients: Any) -> None:
+        """A tape has given gradients. Those with respect to anything but variables are no step."""
+        pairs = zip(tf.nest.flatten(gradients), tf.nest.flatten(sources), strict=True)
+        learning = [pair for pair in pairs if isinstance(pair[1], keras.Variable | tf.Variable)]
+        if not learning:
+            return
+        if self._observer:
+            self._observer.update([each for _, each in learning], [each for each, _ in learning])
+        if isinstance(target, tf.Tensor):
+            self.session.offer("loss", tf.reshape(target, [-1]).numpy(), "losses")
+        self.offer_gradients(learning)
+        self.offer_state()
+
+    def offer_gradients(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        if not self.session.due:
+            return
+        self._name_model()
+        for gradient, variable in pairs:
+            self.variables.add([variable])
+            if gradient is not None:
+                named = self.variables.named[id(variable)]
+                self._offer(named.gradient_name, backend.dense(gradient), "gradients", named.layer)
+
+    def offer_state(self) -> None:
+        """Once in a step: the weights, the optimizers' variables and the script's own."""
+        if self._has_offered_state:
+            return
+        self._has_offered_state = True
+        if self._passes:
+            self._passes.step_ended()
+        if not self.session.due:
+            return
+        self._name_model()
+        for named in self.variables.named.values():
+            self._offer(named.name, named.variable, named.role, named.layer)
+        optimizers = [*self.optimizers, *(optimizers_of(self._model) if self._model else ())]
+        state = [*self.optimizer_variables, *(v for each in optimizers for v in each.variables)]
+        for variable in {id(each): each for each in state}.values():
+            self._offer(f"{path_of(variable)}:0", variable, "optimizer_variables")
+        for name, variable in self.extras.items():
+            self._offer(name, variable, "")
+
+    def _name_model(self) -> None:
+        """A model may make its variables at its first call."""
+        if self._model is not None:
+            self.variables.add_model(self._model)
+
+    def _offer(self, name: str, value: Any, role: str, layer: str = "") -> None:
+        if self.session.wants(name, role):
+            array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+            self.session.offer(name, array, role, layer=layer)

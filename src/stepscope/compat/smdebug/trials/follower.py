@@ -1,0 +1,76 @@
+"""Keeping up with a run, and knowing when no more of it will come."""
+
+import time
+from itertools import pairwise
+
+from stepscope.compat.smdebug.exceptions import MissingCollectionFiles
+from stepscope.errors import NotFoundError
+from stepscope.formats.process import this_process
+from stepscope.read.contents import RunContents
+from stepscope.read.logdir import Logdir
+from stepscope.read.status import LOST_AFTER
+from stepscope.records import ModeStep
+from stepscope.storage.uris import Uri, open_for_reading
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_MARGIN = 3
+
+
+class Follower:
+    def __init__(self, path: Uri, patience: float | None) -> None:
+        self._logdir = Logdir(open_for_reading(path), only_root=True)
+        self._patience, self._pause = patience, _FIRST_PAUSE
+        self._changed = time.time()
+        self.run = self._list()
+
+    def refresh(self) -> None:
+        before = self.run.revision
+        self.run = self._list()
+        if self.run.revision != before:
+            self._pause, self._changed = _FIRST_PAUSE, time.time()
+
+    def pause(self) -> None:
+        """Wait before the next look, the longer the less has happened."""
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the job closed its run."""
+        return self.run.status in ("finished", "failed")
+
+    @property
+    def why_lost(self) -> str | None:
+        """If the job is gone without having closed its run, how that is known."""
+        if self.run.status == "lost":
+            return "stopped without closing its run"
+        if self.run.status != "unknown":
+            return None
+        silence = time.time() - (self.run.modified or self._changed)
+        if silence > (self._usual_patience() if self._patience is None else self._patience):
+            return f"has written nothing for {silence:.0f} s and left no end marker"
+        return None
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the job is this very process."""
+        return bool(self.run.latest and self.run.latest.process == this_process())
+
+    def _usual_patience(self) -> float:
+        """Other tools leave no heartbeat, so a silence is judged by those before it."""
+        times = sorted(row.wall_time for each in self.run.tables() for row in each.rows(ModeStep))
+        return max([LOST_AFTER, *(_MARGIN * (b - a) for a, b in pairwise(times))])
+
+    def _list(self) -> RunContents:
+        logdir = self._logdir
+        try:
+            logdir.refresh()
+            if logdir.names and "." not in logdir.names:
+                raise NotFoundError(
+                    f"Cannot open {logdir.uri}: it is not a run, but holds some, such as "
+                    f"{logdir.uri}/{logdir.names[0]}."
+                )
+            (run,) = logdir.require_runs()
+        except NotFoundError as error:
+            raise MissingCollectionFiles(str(error)) from None
+        return run

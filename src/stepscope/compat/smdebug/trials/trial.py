@@ -1,0 +1,242 @@
+"""``create_trial``, and what it returns."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from stepscope.compat.smdebug.core.collection import Collection, patterns_in
+from stepscope.compat.smdebug.core.modes import ModeKeys, require_mode
+from stepscope.compat.smdebug.core.tensor import StepState, Tensor
+from stepscope.compat.smdebug.exceptions import (
+    NoMoreData,
+    SMDebugNotImplementedError,
+    StepUnavailable,
+    TensorUnavailable,
+)
+from stepscope.compat.smdebug.trials.catalog import Catalog, Moment
+from stepscope.compat.smdebug.trials.follower import Follower
+from stepscope.notices import notify
+from stepscope.record.values import MAX_STEP
+from stepscope.storage.uris import Uri
+
+GLOBAL = ModeKeys.GLOBAL
+
+_OWN_JOB_HINT = 10.0
+
+
+def create_trial(
+    path: Uri,
+    name: str | None = None,
+    profiler: bool = False,
+    output_dir: str = "/opt/ml/processing/outputs/",
+    **kwargs: Any,
+) -> "Trial":
+    """Open a run of a hook, of ``stepscope.start`` or of smdebug itself. ``Trial`` has the rest."""
+    if profiler:
+        raise SMDebugNotImplementedError("Cannot open a trial with profiler=True.")
+    path = os.fspath(path).strip()
+    return Trial(name or re.split(r"[/\\]", path.rstrip("/\\"))[-1], path, **kwargs)
+
+
+class Trial:
+    """A run, finished or still going. ``mode`` says in whose steps a method counts.
+
+    Args:
+        range_steps: The first global step to see, and the one before which to stop.
+        patience: For a folder with no heartbeat, the seconds of silence that mean its job is gone.
+        cache, check, parallel, index_mode: These tuned smdebug's reader, and change nothing.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        path: Uri,
+        range_steps: tuple[int | None, int | None] | None = None,
+        parallel: bool = True,
+        check: bool = False,
+        index_mode: bool = True,
+        cache: bool = False,
+        patience: float | None = None,
+    ) -> None:
+        self.name, self.path = name, os.fspath(path)
+        self.dynamic_refresh = True
+        """Whether listing what there is looks for more first."""
+        first, end = range_steps or (None, None)
+        self._range = range(first or 0, MAX_STEP if end is None else end)
+        self._follower = Follower(path, patience)
+        self._catalog = Catalog(self._follower.run, self._range)
+        self._revision = self._follower.run.revision
+        self._is_over = False
+        self.refresh_data()
+
+    @property
+    def loaded_all_steps(self) -> bool:
+        """Whether the job is over, however it ended, and all that it saved has been seen."""
+        self.maybe_refresh()
+        return self._is_over
+
+    def refresh_data(self) -> None:
+        follower = self._follower
+        follower.refresh()
+        self._is_over = follower.has_ended or follower.why_lost is not None
+        if self._is_over:  # a listing may show the end, and yet miss what came just before it
+            follower.refresh()
+        if self._revision != follower.run.revision:
+            self._catalog, self._revision = (
+                Catalog(follower.run, self._range),
+                follower.run.revision,
+            )
+
+    def maybe_refresh(self) -> None:
+        if self.dynamic_refresh and not (self._is_over and self._follower.has_ended):
+            self.refresh_data()
+
+    def tensor_names(
+        self,
+        show_prefixed_tensors: bool = False,
+        *,
+        step: int | None = None,
+        mode: ModeKeys = GLOBAL,
+        regex: str | list[str] | None = None,
+        collection: str | Collection | None = None,
+    ) -> list[str]:
+        """With ``show_prefixed_tensors``, the names under which reductions are stored come too."""
+        if regex is not None and collection is not None:
+            raise ValueError("Give tensor_names() a regex or a collection, not both.")
+        self.maybe_refresh()
+        names = self._catalog.names
+        if step is not None or require_mode(mode) is not GLOBAL:
+            names = [name for name in names if Tensor(name, self)._was_saved(step, mode)]
+        if show_prefixed_tensors:
+            names += [each for name in names for each in Tensor(name, self)._prefixed_names()]
+        if regex is not None:
+            names = [*filter(Collection("", patterns_in(regex)).holds, names)]
+        if collection is not None:
+            own = collection if isinstance(collection, Collection) else self.collection(collection)
+            names = [*filter(own.holds, names)]
+        return sorted(names)
+
+    def has_tensor(self, tname: str) -> bool:
+        if tname not in self._catalog:
+            self.maybe_refresh()
+        return tname in self._catalog
+
+    def tensor(self, tname: str) -> Tensor:
+        if not self.has_tensor(tname):
+            raise TensorUnavailable(tname)
+        return Tensor(tname, self)
+
+    def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
+        self.maybe_refresh()
+        saved = self._catalog.mode_steps[require_mode(mode)].items()
+        return sorted(n for n, at in saved if show_incomplete_steps or self._is_complete(at))
+
+    def modes(self) -> list[ModeKeys]:
+        self.maybe_refresh()
+        return [
+            mode for mode, saved in self._catalog.mode_steps.items() if saved and mode != GLOBAL
+        ]
+
+    def workers(self) -> list[str]:
+        self.maybe_refresh()
+        return sorted(self._catalog.workers.values())
+
+    def global_step(self, mode: ModeKeys, mode_step: int) -> int | None:
+        moment = self._moment(mode_step, mode)
+        return moment.step if moment else None
+
+    def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
+        moment = self._moment(global_step, GLOBAL)
+        return (moment.mode, self._catalog.numbers[moment]) if moment else (None, None)
+
+    def mode(self, global_step: int) -> ModeKeys | None:
+        return self.mode_modestep(global_step)[0]
+
+    def mode_step(self, global_step: int) -> int | None:
+        return self.mode_modestep(global_step)[1]
+
+    def collections(self) -> dict[str, Collection]:
+        self.maybe_refresh()
+        return self._catalog.manager.get_collections()
+
+    def collection(self, coll_name: str) -> Collection:
+        return self.collections().get(coll_name) or Collection(coll_name)
+
+    def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
+        if self._state(step, mode) is StepState.NOT_YET_AVAILABLE:
+            self.maybe_refresh()
+        return self._state(step, mode)
+
+    def wait_for_steps(self, required_steps: Iterable[int], mode: ModeKeys = GLOBAL) -> None:
+        """Return once each is complete. Raises if one was skipped, or the job is over before it."""
+        for step in required_steps:
+            if self._wait_for(step, mode) is StepState.AVAILABLE:
+                continue
+            last = max(self._catalog.mode_steps[mode], default=-1)
+            if step < last:
+                raise StepUnavailable(step, mode)
+            raise NoMoreData(step, mode, last, self._follower.why_lost or "has ended")
+
+    def inputs(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        return self._numbered("inputs", step, mode)
+
+    def labels(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        return self._numbered("labels", step, mode)
+
+    def predictions(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        return self._numbered("predictions", step, mode)
+
+    def __repr__(self) -> str:
+        return f"<Trial {self.name!r} at {self.path!r}>"
+
+    def _moment(self, step: int, mode: ModeKeys) -> Moment | None:
+        if step not in self._catalog.mode_steps[require_mode(mode)]:
+            self.maybe_refresh()
+        return self._catalog.mode_steps[mode].get(step)
+
+    def _is_complete(self, moment: Moment) -> bool:
+        return self._is_over or moment.step <= self._catalog.complete_until
+
+    def _state(self, step: int, mode: ModeKeys) -> StepState:
+        saved, until = self._catalog.mode_steps[require_mode(mode)], self._catalog.complete_until
+        if moment := saved.get(step):
+            return StepState.AVAILABLE if self._is_complete(moment) else StepState.NOT_YET_AVAILABLE
+        if mode is GLOBAL:
+            is_passed = step <= until
+        else:
+            is_passed = any(later > step and at.step <= until for later, at in saved.items())
+        return StepState.UNAVAILABLE if is_passed or self._is_over else StepState.NOT_YET_AVAILABLE
+
+    def _wait_for(self, step: int, mode: ModeKeys) -> StepState:
+        hint_at: float | None = time.monotonic() + _OWN_JOB_HINT
+        while (state := self._state(step, mode)) is StepState.NOT_YET_AVAILABLE:
+            if hint_at and time.monotonic() > hint_at and self._follower.is_own:
+                hint_at = None
+                notify(
+                    f"waiting for step {step} of this process. If training is over, close the hook."
+                )
+            self._follower.pause()
+            self.refresh_data()
+        return state
+
+    def _follow(self, step: int, end: int | None) -> Iterator[int]:
+        """Each saved global step from one on, as it comes to be complete."""
+        end = self._range.stop if end is None else min(end, self._range.stop)
+        while step < end:
+            self._wait_for(step, GLOBAL)
+            is_over, saved = self._is_over, self._catalog.mode_steps[GLOBAL]
+            reached = end if is_over else min(end, self._catalog.complete_until + 1)
+            yield from sorted(each for each in saved if step <= each < reached)
+            last = max(saved, default=-1)
+            if is_over and last + 1 < end and (why := self._follower.why_lost):
+                raise NoMoreData(max(step, last + 1), GLOBAL, last, why)
+            step = reached
+
+    def _numbered(self, kind: str, step: int, mode: ModeKeys) -> list[NDArray[Any]]:
+        names = self.tensor_names(regex=rf"^{kind}(_\d+)?$")
+        names.sort(key=lambda name: int(name.partition("_")[2] or 0))
+        return [self.tensor(name).value(step, mode) for name in names]
