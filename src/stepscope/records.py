@@ -409,6 +409,20 @@ class Capture:
         return tensor_name(self.role, self.tag)
 
 
+@dataclass(frozen=True, slots=True)
+class ModeStep:
+    """A step at which an smdebug hook saved something, and its ``number`` among those of its mode.
+
+    It is stored again when the step is over, with how many ``captures`` it had.
+    """
+
+    step: int
+    wall_time: float
+    mode: str
+    number: int
+    captures: int | None
+
+
 Record: TypeAlias = (
     Scalar | Update | TensorStats | NonFinite | Batch | Input | Units | Heartbeat
     | StepTime | Span | Startup | Loader | SystemSample

@@ -30,7 +30,7 @@ class Attempt(NamedTuple):
 
 
 def next_attempt(store: Store, rank: Rank, step: int | None, resume: bool) -> Attempt:
-    run = _what_is_there(store)
+    run = what_is_there(store)
     if run is None:
         return Attempt(0, step or 0)
     if peer := _peer(run.manifests, rank):
@@ -45,7 +45,7 @@ def next_attempt(store: Store, rank: Rank, step: int | None, resume: bool) -> At
     return Attempt(number, first_step, history.last_step(earlier))
 
 
-def _what_is_there(store: Store) -> RunContents | None:
+def what_is_there(store: Store) -> RunContents | None:
     logdir = Logdir(store, only_root=True)
     try:
         if not isinstance(store, LocalStore):

@@ -22,6 +22,7 @@ from stepscope.records import (
     Input,
     Loader,
     Metric,
+    ModeStep,
     NonFinite,
     Parameter,
     Record,
@@ -33,7 +34,7 @@ from stepscope.records import (
     Update,
 )
 
-Row: TypeAlias = UpdateBlock | PhaseBlock | SystemBlock | Record | Capture | Finding
+Row: TypeAlias = UpdateBlock | PhaseBlock | SystemBlock | Record | Capture | ModeStep | Finding
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 
@@ -88,6 +89,10 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["call", "offset", "checksum"], _INT)
         | dict.fromkeys(["shape", "histogram", "whole_shape", "corner"], pa.list_(_INT))
         | {"reductions": _TEXT},  # JSON
+    ),
+    ModeStep: (
+        "mode_steps",
+        {"step": _INT, "wall_time": _FLOAT, "mode": _TEXT, "number": _INT, "captures": _INT},
     ),
     Finding: (
         "findings",

@@ -27,7 +27,7 @@ from stepscope.record.stop import Stop
 from stepscope.record.tensor_queue import TensorQueue
 from stepscope.record.vote import Board, Vote
 from stepscope.record.worker import Worker
-from stepscope.records import Capture, Finding, Media, Record, SystemSample
+from stepscope.records import Capture, Finding, Media, ModeStep, Record, SystemSample
 from stepscope.rules import Rule
 from stepscope.rules.base import NOT_MEASURED
 from stepscope.rules.diagnosis import Diagnosis
@@ -36,7 +36,7 @@ from stepscope.storage import settings
 from stepscope.storage.local import reason
 from stepscope.storage.outbox import MAX_UNWRITTEN, Outbox
 
-Pending: TypeAlias = Callable[[], Iterable[Record | Media | Capture]]
+Pending: TypeAlias = Callable[[], Iterable[Record | Media | Capture | ModeStep]]
 """Records that are finished on the background thread, once a device has delivered its numbers."""
 
 HEARTBEAT = 5.0
@@ -144,7 +144,7 @@ class Writer:
             self._events.unwritten += tfevents.summary(step, now, hparams.session_start(values))
 
     def _round(self, queued: list[Pending], urgent: bool) -> None:
-        records: list[Record | Media | Capture | PhaseBlock] = []
+        records: list[Record | Media | Capture | ModeStep | PhaseBlock] = []
         for pending in queued:
             try:
                 records.extend(pending())

@@ -71,5 +71,5 @@ def subject(name: str) -> set[str]:
 
 
 def _words(tag: str) -> set[str]:
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", re.sub(r"(?i)cross.entropy", "xent", tag))
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", re.sub(r"(?i)cross.?entropy", "xent", tag))
     return {word.lower() for word in words}
