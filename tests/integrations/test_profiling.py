@@ -12,7 +12,7 @@ CASES = {
     "transformers, accumulating": ("aten::tanh", HOOKED),
     "keras": ("Tanh", {"other"}),
     "tape": ("Tanh", {"other"}),
-    "jax": ("step", {"other"}),
+    "jax": ("tanh", {"other"}),
 }
 
 

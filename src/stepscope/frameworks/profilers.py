@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -42,8 +43,20 @@ def _start_jax(folder: Path) -> Stop:
 
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # it would take cProfile's place
+
+    def settle() -> None:
+        """Python runs ahead of the device, so the trace would hold other steps' work."""
+        for array in jax.live_arrays():
+            with suppress(Exception):  # a failed computation is for the job to hear of
+                array.block_until_ready()
+
+    def stop() -> None:
+        settle()
+        jax.profiler.stop_trace()
+
+    settle()
     jax.profiler.start_trace(folder, profiler_options=options)
-    return _then_collect(jax.profiler.stop_trace, folder)
+    return _then_collect(stop, folder)
 
 
 def _start_tensorflow(folder: Path) -> Stop:
