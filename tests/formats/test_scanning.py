@@ -22,8 +22,7 @@ def read_both_ways(monkeypatch):
     def read(data, scan_in_c):
         monkeypatch.setattr(scanning, "scan_in_c", scan_in_c)
         events = scanning.EventScanner().scan(data)
-        fields = ["step", "wall_time", "value", "offset"]
-        scalars = [(tag, points[fields].tolist()) for tag, points in events.scalars.items()]
+        scalars = [(tag, [each.tolist() for each in x]) for tag, x in events.scalars.items()]
         return repr(vars(events) | {"scalars": scalars, "damage": sorted(events.damage)})
 
     return lambda data: (read(data, compiled), read(data, None))
@@ -84,7 +83,7 @@ def test_fuzzing_the_c_scanner_under_address_sanitizer(tmp_path):
                 buffer = (ctypes.c_char * len(data)).from_address(malloc(len(data)))
                 buffer.raw = data
                 for start in 0, choices.randint(0, len(data)):
-                    points += len(scan(buffer, start)[2]) // 32
+                    points += sum(len(each[1]) // 8 for each in scan(buffer, start)[1])
         print(points)
     """
     env = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}

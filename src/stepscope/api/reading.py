@@ -7,7 +7,7 @@ from stepscope.read.contents import RunContents
 from stepscope.read.history import History, require_history
 from stepscope.read.logdir import Logdir
 from stepscope.read.run import Run, warn_about
-from stepscope.storage.parallel import in_parallel
+from stepscope.storage.parallel import WIDTH, in_parallel
 from stepscope.storage.uris import Uri, open_for_reading
 
 
@@ -26,8 +26,12 @@ def read_scalars(logdir: Uri, *, history: History = "latest") -> pd.DataFrame:
     found = Logdir(open_for_reading(logdir))
     found.refresh()
     runs = found.require_runs()
-    in_parallel(RunContents.tags, runs)
-    frame = frames.scalars(runs, history)
-    for run in runs:
-        warn_about(run, history)
-    return frame
+    del found  # so that each run's memory serves the next
+    frame = frames.ScalarFrame()
+    while runs:
+        batch, runs = runs[:WIDTH], runs[WIDTH:]
+        in_parallel(RunContents.tags, batch)
+        while batch:
+            frame.add(batch[0], history)
+            warn_about(batch.pop(0), history)
+    return frame.finish()

@@ -18,10 +18,10 @@ from stepscope.frameworks import InstalledFrameworks, torch_summaries
 from stepscope.media import curves
 from stepscope.media.arrays import as_array
 from stepscope.notices import notify
-from stepscope.record import lifetime
+from stepscope.record import lifetime, process
 from stepscope.record.event_log import EventLog
 from stepscope.record.projector import Projector
-from stepscope.record.values import as_step, as_tag
+from stepscope.record.values import MAX_STEP, as_step, as_tag
 from stepscope.records import HistogramData, Media, MediaData
 from stepscope.storage.uris import Uri, open_store
 
@@ -101,7 +101,23 @@ class SummaryWriter:
         new_style: bool = False,
         double_precision: bool = False,
     ) -> None:
-        self._scalar("", tag, scalar_value, global_step, walltime, new_style and double_precision)
+        # The usual call needs no conversion, and cannot fail.
+        if (
+            type(scalar_value) is float
+            and type(global_step) is int
+            and type(tag) is str
+            and tag
+            and 0 <= global_step <= MAX_STEP
+            and walltime is None
+            and not double_precision
+            and (log := self._log)
+            and log.pid == process.pid
+        ):
+            self._next_steps[tag] = global_step + 1
+            log.add_point((global_step, time.time(), tag, scalar_value))
+        else:
+            is_double = new_style and double_precision
+            self._scalar("", tag, scalar_value, global_step, walltime, is_double)
 
     def add_scalars(
         self,

@@ -15,6 +15,7 @@
 #define HEADER_SIZE 12
 #define CHECKSUM_SIZE 4
 #define MAX_TAGS 32768
+#define COLUMNS 4 /* step, wall time, value and offset, of 8 bytes each */
 #define TAG_SLOTS (2 * MAX_TAGS)
 
 typedef struct {
@@ -173,23 +174,45 @@ typedef struct {
 } Point;
 
 typedef struct {
-    Array points, others, tags; /* Point; two uint32 offsets; Bytes */
-    uint16_t slots[TAG_SLOTS];  /* a hash table of indices into tags, plus one */
+    Bytes name;
+    uint32_t next; /* the tag that followed it last time, and most likely will again */
+    size_t count;
+    char *columns[COLUMNS];
+} Tag;
+
+typedef struct {
+    Array points, others, tags; /* Point; two uint32 offsets; Tag */
+    uint32_t last_tag;
+    uint16_t slots[TAG_SLOTS]; /* a hash table of indices into tags, plus one */
 } Scan;
 
-static bool index_of(Scan *scan, Bytes tag, uint32_t *index) {
-    size_t count = scan->tags.size / sizeof(Bytes);
-    uint32_t slot = crc32c(tag.at, size_of(tag)) % TAG_SLOTS;
+static bool is_same(Bytes a, Bytes b) {
+    return size_of(a) == size_of(b) && !memcmp(a.at, b.at, size_of(a));
+}
+
+static bool look_up(Scan *scan, Bytes name, uint32_t *index) {
+    size_t count = scan->tags.size / sizeof(Tag);
+    uint32_t slot = crc32c(name.at, size_of(name)) % TAG_SLOTS;
     for (; scan->slots[slot]; slot = (slot + 1) % TAG_SLOTS) {
         *index = scan->slots[slot] - 1u;
-        Bytes known = ((Bytes *)scan->tags.data)[*index];
-        if (size_of(known) == size_of(tag) && !memcmp(known.at, tag.at, size_of(tag))) return true;
+        if (is_same(((Tag *)scan->tags.data)[*index].name, name)) return true;
     }
     if (count == MAX_TAGS) return false;
-    push(&scan->tags, &tag, sizeof tag);
+    push(&scan->tags, &(Tag){.name = name}, sizeof(Tag));
     if (scan->tags.failed) return false;
     scan->slots[slot] = (uint16_t)(count + 1);
     *index = (uint32_t)count;
+    return true;
+}
+
+static bool index_of(Scan *scan, Bytes name, uint32_t *index) {
+    const Tag *tags = (const Tag *)scan->tags.data;
+    *index = tags ? tags[scan->last_tag].next : 0;
+    if (!tags || !is_same(tags[*index].name, name)) {
+        if (!look_up(scan, name, index)) return false;
+        ((Tag *)scan->tags.data)[scan->last_tag].next = *index;
+    }
+    scan->last_tag = *index;
     return true;
 }
 
@@ -227,23 +250,46 @@ static size_t scan_records(Scan *scan, const uint8_t *data, size_t size, size_t 
 
 /* Python */
 
-static PyObject *to_bytes(const void *data, size_t size) {
-    return PyBytes_FromStringAndSize(data, (Py_ssize_t)size);
+/* A tag's name, and then room for each of its columns. */
+static PyObject *new_series(Tag *tag) {
+    PyObject *series = PyTuple_New(1 + COLUMNS);
+    for (int i = 0; series && i <= COLUMNS; i++) {
+        PyObject *item =
+            i ? PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(8 * tag->count))
+              : PyBytes_FromStringAndSize((const char *)tag->name.at, (Py_ssize_t)size_of(tag->name));
+        if (!item || PyTuple_SetItem(series, i, item)) Py_CLEAR(series);
+        else if (i) tag->columns[i - 1] = PyByteArray_AsString(item);
+    }
+    return series;
 }
 
-static PyObject *to_result(const Scan *scan, size_t position) {
+static void put(char **column, const void *value) {
+    memcpy(*column, value, 8);
+    *column += 8;
+}
+
+static PyObject *to_result(Scan *scan, size_t position) {
     if (scan->points.failed || scan->others.failed || scan->tags.failed) return PyErr_NoMemory();
-    const Bytes *tags = (const Bytes *)scan->tags.data;
-    Py_ssize_t count = (Py_ssize_t)(scan->tags.size / sizeof(Bytes));
-    PyObject *names = PyList_New(count);
-    for (Py_ssize_t i = 0; names && i < count; i++) {
-        PyObject *name = to_bytes(tags[i].at, size_of(tags[i]));
-        if (!name || PyList_SetItem(names, i, name)) Py_CLEAR(names);
+    Tag *tags = (Tag *)scan->tags.data;
+    const Point *points = (const Point *)scan->points.data;
+    size_t point_count = scan->points.size / sizeof(Point);
+    Py_ssize_t tag_count = (Py_ssize_t)(scan->tags.size / sizeof(Tag));
+    for (size_t i = 0; i < point_count; i++) tags[points[i].tag].count++;
+    PyObject *all = PyList_New(tag_count);
+    for (Py_ssize_t i = 0; all && i < tag_count; i++) {
+        PyObject *series = new_series(&tags[i]);
+        if (!series || PyList_SetItem(all, i, series)) Py_CLEAR(all);
     }
-    if (!names) return NULL;
-    return Py_BuildValue("nNNN", (Py_ssize_t)position, names,
-                         to_bytes(scan->points.data, scan->points.size),
-                         to_bytes(scan->others.data, scan->others.size));
+    if (!all) return NULL;
+    for (size_t i = 0; i < point_count; i++) {
+        char **columns = tags[points[i].tag].columns;
+        put(&columns[0], &points[i].step);
+        put(&columns[1], &points[i].wall_time);
+        put(&columns[2], &points[i].value);
+        put(&columns[3], &(int64_t){points[i].offset});
+    }
+    PyObject *others = PyBytes_FromStringAndSize(scan->others.data, (Py_ssize_t)scan->others.size);
+    return Py_BuildValue("nNN", (Py_ssize_t)position, all, others);
 }
 
 static PyObject *scan_function(PyObject *module, PyObject *args) {
@@ -273,7 +319,7 @@ static PyObject *scan_function(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"scan", scan_function, METH_VARARGS, "scan(data, start) -> (position, tags, points, others)"},
+    {"scan", scan_function, METH_VARARGS, "scan(data, start) -> (position, series, others)"},
     {NULL, NULL, 0, NULL},
 };
 

@@ -2,15 +2,17 @@
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from google_crc32c import value as crc32c
 
 MAX_PAYLOAD = 1 << 30
 """A record that claims to be longer than this is treated as damage."""
 
+_MANY = 32
 _HEADER = struct.Struct("<QI")
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
@@ -36,6 +38,17 @@ class Scan(NamedTuple):
 
 def frame(payload: bytes) -> bytes:
     return _header(len(payload)) + payload + _CHECKSUM.pack(_masked(payload))
+
+
+def frame_all(payloads: Sequence[bytes]) -> bytes:
+    """``frame`` for each, with no line of Python that runs for each."""
+    if len(payloads) < _MANY:
+        return b"".join(map(frame, payloads))
+    crcs = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
+    checksums = _mask(crcs).astype("<u4").view("V4").tolist()
+    parts = [b""] * (3 * len(payloads))
+    parts[::3], parts[1::3], parts[2::3] = map(_header, map(len, payloads)), payloads, checksums
+    return b"".join(parts)
 
 
 @lru_cache(maxsize=1024)
@@ -90,5 +103,10 @@ def _next_header(data: bytes, start: int) -> int:
 
 
 def _masked(data: bytes) -> int:
-    crc: int = crc32c(data)
+    masked: int = _mask(crc32c(data))
+    return masked
+
+
+def _mask(crc: Any) -> Any:
+    """Of a number, or of an array of them."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

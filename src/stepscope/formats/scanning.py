@@ -1,6 +1,7 @@
 """Everything in a stretch of an event file: scalars as arrays, and where the rest lies."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,9 +19,16 @@ try:
 except ImportError:  # installed without a compiler
     scan_in_c = None  # type: ignore[assignment]
 
-POINT = np.dtype(
-    [("step", "i8"), ("wall_time", "f8"), ("value", "f8"), ("offset", "u4"), ("tag", "u4")]
-)
+_DTYPES = np.int64, np.float64, np.float64, np.int64
+
+
+class Points(NamedTuple):
+    """One tag's, in the order they were written. ``offsets`` are those of their events."""
+
+    steps: NDArray[np.int64]
+    wall_times: NDArray[np.float64]
+    values: NDArray[np.float64]
+    offsets: NDArray[np.int64]
 
 
 class Located(NamedTuple):
@@ -38,8 +46,7 @@ class Located(NamedTuple):
 class Events:
     consumed: int = 0
     damage: list[Span] = field(default_factory=list)
-    scalars: dict[str, NDArray[np.void]] = field(default_factory=dict)
-    """Each tag's points, of the dtype ``POINT``, in the order they were written."""
+    scalars: dict[str, Points] = field(default_factory=dict)
     media: list[Located] = field(default_factory=list)
     hparams: dict[str, Any] = field(default_factory=dict)
     restart_step: int | None = None
@@ -55,26 +62,23 @@ class EventScanner:
 
     def scan(self, data: bytes) -> Events:
         events = Events()
-        tags: dict[bytes, int] = {}
-        parts: list[NDArray[np.void]] = []
+        parts: dict[bytes, list[Points]] = defaultdict(list)
         others: list[Span] = []
 
         def skim(start: int) -> int:
-            position, names, raw_points, raw_others = scan_in_c(data, start)
-            points = np.frombuffer(raw_points, POINT)
-            indices = np.array([tags.setdefault(name, len(tags)) for name in names], np.uint32)
-            if parts:
-                points = points.copy()
-                points["tag"] = indices[points["tag"]]
-            parts.append(points)
+            position, series, raw_others = scan_in_c(data, start)
+            for tag, *columns in series:
+                if columns[0]:
+                    parts[tag].append(Points._make(map(np.frombuffer, columns, _DTYPES)))
             others.extend(map(Span._make, np.frombuffer(raw_others, "u4").reshape(-1, 2).tolist()))
             return position
 
         found = framing.scan(data, None if scan_in_c is None else skim)
         events.consumed, events.damage = found.consumed, found.damage
-        skimmed = _first_offsets(parts, list(tags))
+        firsts = ((int(each[0].offsets[0]), tag) for tag, each in parts.items())
+        skimmed = sorted(firsts, reverse=True)
         times: list[tuple[int, float]] = []
-        decoded: list[tuple[Any, ...]] = []
+        decoded: dict[bytes, list[tuple[int, float, float, int]]] = defaultdict(list)
         for span in sorted(others + found.payloads):
             self._name_scalars(skimmed, before=span.start)
             try:
@@ -84,12 +88,13 @@ class EventScanner:
                 continue
             times.append((span.start, event.wall_time))
             for tag, number in self._take(event, span, events):
-                index = tags.setdefault(tag, len(tags))
-                decoded.append((event.step, event.wall_time, number, span.start, index))
+                decoded[tag].append((event.step, event.wall_time, number, span.start))
         self._name_scalars(skimmed, before=len(data))
-        points = _in_file_order([*parts, np.array(decoded, POINT)])
-        events.scalars = _by_tag(points, list(tags))
-        _note_times(events, points, times)
+        for tag, rows in decoded.items():
+            parts[tag].append(Points._make(map(np.array, zip(*rows, strict=True), _DTYPES)))
+        joined = [(_text(tag), _in_file_order(each)) for tag, each in parts.items()]
+        events.scalars = dict(sorted(joined, key=lambda pair: (pair[1].offsets[0], pair[0])))
+        _note_times(events, times)
         return events
 
     def _name_scalars(self, skimmed: list[tuple[int, bytes]], before: int) -> None:
@@ -117,36 +122,23 @@ class EventScanner:
         return scalars
 
 
-def _first_offsets(parts: list[NDArray[np.void]], tags: list[bytes]) -> list[tuple[int, bytes]]:
-    """Where each tag first appears, the earliest last."""
-    first = np.full(len(tags), np.iinfo(np.uint32).max, np.uint32)
-    for part in parts:
-        np.minimum.at(first, part["tag"], part["offset"])
-    return sorted(zip(first.tolist(), tags, strict=True), reverse=True)
+def _in_file_order(parts: list[Points]) -> Points:
+    if len(parts) == 1:
+        return parts[0]
+    points = Points._make(map(np.concatenate, zip(*parts, strict=True)))
+    order = np.argsort(points.offsets, kind="stable")
+    return Points._make(column[order] for column in points)
 
 
-def _in_file_order(parts: list[NDArray[np.void]]) -> NDArray[np.void]:
-    filled = [part for part in parts if len(part)]
-    if len(filled) == 1:
-        return filled[0]
-    points = np.concatenate(parts)
-    return points.take(np.argsort(points["offset"], kind="stable"))
-
-
-def _by_tag(points: NDArray[np.void], tags: list[bytes]) -> dict[str, NDArray[np.void]]:
-    keys = points["tag"].astype(np.min_scalar_type(len(tags)))  # short keys sort by radix
-    groups = np.split(np.argsort(keys, kind="stable"), np.cumsum(np.bincount(keys)))
-    filled = sorted((rows for rows in groups if len(rows)), key=lambda rows: rows[0])
-    return {_text(tags[keys[rows[0]]]): points.take(rows) for rows in filled}
-
-
-def _note_times(events: Events, points: NDArray[np.void], times: list[tuple[int, float]]) -> None:
-    if len(points):
-        times.append((int(points[0]["offset"]), float(points[0]["wall_time"])))
-        events.last_time = float(np.fmax.reduce(points["wall_time"], initial=-math.inf))
+def _note_times(events: Events, times: list[tuple[int, float]]) -> None:
+    """``times`` has the offset and wall time of each event that protobuf has read."""
+    latest = [time for _, time in times]
+    for points in events.scalars.values():
+        times.append((int(points.offsets[0]), float(points.wall_times[0])))
+        latest.append(float(np.fmax.reduce(points.wall_times)))
     if times:
         events.first_time = min(times, key=lambda each: each[0])[1]
-        events.last_time = max(events.last_time, *(time for _, time in times))
+        events.last_time = max(-math.inf, *latest)
 
 
 def _text(tag: bytes) -> str:

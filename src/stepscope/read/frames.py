@@ -1,9 +1,8 @@
 """Runs as pandas frames."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -27,31 +26,39 @@ _DTYPES = (
 )
 
 
-def scalars(runs: Sequence[RunContents], history: History) -> pd.DataFrame:
-    # Filled a series at a time, so that no third copy of the points is ever held.
-    room = sum(run.count_points() for run in runs)
-    columns = Series(np.empty(room, np.int64), np.empty(room), np.empty(room))
-    names, tags, lengths, end = [], [], [], 0
-    for run in runs:
+class ScalarFrame:
+    """It grows in place, a run at a time, so that no run need be kept once it is added."""
+
+    def __init__(self) -> None:
+        self._columns = Series(np.empty(0, np.int64), np.empty(0), np.empty(0))
+        self._runs: list[str] = []
+        self._tags: list[str] = []
+        self._lengths: list[int] = []
+        self._end = 0
+
+    def add(self, run: RunContents, history: History) -> Self:
+        self._resize(self._end + run.count_points())
         for tag in run.tags():
             series = run.series(tag, history)
             if length := len(series.steps):
-                for column, values in zip(columns, series, strict=True):
-                    column[end : end + length] = values
-                names.append(run.name)
-                tags.append(tag)
-                lengths.append(length)
-                end += length
-    return pd.DataFrame(
-        {
-            "run": pd.Categorical(names).repeat(lengths),
-            "tag": pd.Categorical(tags).repeat(lengths),
-            "step": columns.steps[:end],
-            "wall_time": columns.wall_times[:end],
-            "value": columns.values[:end],
-        },
-        copy=False,
-    )
+                for column, values in zip(self._columns, series, strict=True):
+                    column[self._end : self._end + length] = values
+                self._runs.append(run.name)
+                self._tags.append(tag)
+                self._lengths.append(length)
+                self._end += length
+        return self
+
+    def finish(self) -> pd.DataFrame:
+        self._resize(self._end)
+        names = {"run": self._runs, "tag": self._tags}
+        columns = {key: pd.Categorical(each).repeat(self._lengths) for key, each in names.items()}
+        numbers = dict(zip(("step", "wall_time", "value"), self._columns, strict=True))
+        return pd.DataFrame({**columns, **numbers}, copy=False)
+
+    def _resize(self, size: int) -> None:
+        for column in self._columns:
+            column.resize(size, refcheck=False)  # no view of it outlives the line that makes it
 
 
 def tensors(index: TensorIndex) -> pd.DataFrame:

@@ -59,7 +59,7 @@ class Run:
     def scalars(self, *, history: History = "latest") -> pd.DataFrame:
         """Every logged number: ``tag``, ``step``, ``wall_time``, ``value``."""
         require_history(history)
-        frame = frames.scalars([self._contents], history).drop(columns="run")
+        frame = frames.ScalarFrame().add(self._contents, history).finish().drop(columns="run")
         warn_about(self._contents, history)
         return frame
 

@@ -106,7 +106,7 @@ class Source:
     ) -> tuple[int, list[Span]]:
         events = scanner.scan(data)
         for tag, points in events.scalars.items():
-            series = Series(*(points[name].copy() for name in ("step", "wall_time", "value")))
+            series = Series(points.steps, points.wall_times, points.values)
             _append(self.scalars[self.prefix + tag], series, lambda part: len(part.steps))
         for name, kind, step, wall_time, payload, position in events.media:
             tag = self.prefix + name

@@ -7,7 +7,7 @@ from stepscope.formats.framing import Span
 from stepscope.storage.local import LocalStore
 from stepscope.storage.store import OVERLAP, Entry, Store
 
-_CHUNK, _REMOTE_CHUNK = 2 << 20, 8 << 20
+_CHUNK, _REMOTE_CHUNK = 1 << 20, 8 << 20
 
 Take: TypeAlias = Callable[[bytes, int], tuple[int, list[Span]]]
 """Given bytes and their offset in the file, says how many it consumed and which were damaged."""

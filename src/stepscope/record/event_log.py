@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Callable
-from typing import TypeAlias
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
 
 from stepscope.errors import describe
 from stepscope.formats import layout, tfevents
@@ -15,9 +16,16 @@ from stepscope.storage.segments import Stream
 
 Frames: TypeAlias = bytes | Callable[[], bytes]
 """Framed events, or a way to make them once a device has delivered its number."""
+Point: TypeAlias = tuple[int, float, str, float]
+"""A step, a wall time, a tag and a value, all known to be good, for the log's own folder."""
 
 _ITEM_BYTES = 120
 _MAX_COMPLAINTS = 50
+
+
+class _Framed(NamedTuple):
+    folder: str
+    frames: Frames
 
 
 class EventLog:
@@ -35,11 +43,16 @@ class EventLog:
         if purge_step is not None:
             stream.unwritten += tfevents.restart(purge_step, time.time())
         outbox.start()
-        self._worker: Worker[tuple[str, Frames]] = Worker(self._round, outbox.seal, outbox.uri)
+        self._worker: Worker[Point | _Framed] = Worker(self._round, outbox.seal, outbox.uri)
 
     def add(self, frames: Frames, folder: str = "") -> None:
         size = _ITEM_BYTES + (len(frames) if isinstance(frames, bytes) else 0)
-        if not self._worker.put((folder, frames), size):
+        if not self._worker.put(_Framed(folder, frames), size):
+            self.complain("some events", "the disk stopped answering")
+
+    def add_point(self, point: Point) -> None:
+        """These are encoded together, which takes a third of the time."""
+        if not self._worker.put(point, _ITEM_BYTES):
             self.complain("some events", "the disk stopped answering")
 
     def put(self, path: str, data: bytes) -> None:
@@ -66,13 +79,14 @@ class EventLog:
         self._streams[folder] = self._outbox.stream(name, tfevents.header)
         return self._streams[folder]
 
-    def _round(self, items: list[tuple[str, Frames]], urgent: bool) -> None:
-        for folder, frames in items if self._outbox.unwritten < MAX_UNWRITTEN else ():
-            stream = self._streams.get(folder) or self._stream(folder)
-            try:
-                stream.unwritten += frames if isinstance(frames, bytes) else frames()
-            except Exception as error:
-                self.complain("some values", describe(error))
+    def _round(self, items: list[Any], urgent: bool) -> None:
+        for kind, alike in groupby(items if self._outbox.unwritten < MAX_UNWRITTEN else (), type):
+            for folder, frames in alike if kind is _Framed else [("", tfevents.scalars(alike))]:
+                stream = self._streams.get(folder) or self._stream(folder)
+                try:
+                    stream.unwritten += frames if isinstance(frames, bytes) else frames()
+                except Exception as error:
+                    self.complain("some values", describe(error))
         try:
             self._outbox.write()
         except OSError as error:

@@ -13,7 +13,7 @@ from stepscope.formats.manifest import tensor_counter
 from stepscope.formats.tfevents import to_float32
 from stepscope.media import Loggable
 from stepscope.notices import notify
-from stepscope.record import lifetime
+from stepscope.record import lifetime, process
 from stepscope.record.adapter import Frameworks, Later, Observer, Watcher
 from stepscope.record.collection import MODES, choices
 from stepscope.record.values import as_step, as_tag, weight_of
@@ -148,7 +148,7 @@ class Recorder:
                 self._has_complained = True
                 notify(f"ignoring a call: the recorder of {self.uri} is closed.")
             return None
-        if self._pid != os.getpid():
+        if self._pid != process.pid:
             self._adopt_in_child()
         return self._writer
 

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -44,7 +45,7 @@ class Worker(Generic[T]):
         # Reentrant, because a signal handler may log or close while its own thread is in put().
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._items: list[T] = []
+        self._items: deque[T] = deque()
         self._size = 0
         self._requests = self._served = 0
         self._stuck = self._stopping = self._is_urgent = self._is_late = False
@@ -53,6 +54,10 @@ class Worker(Generic[T]):
 
     def put(self, item: T, size: int) -> bool:
         """Queue an item of about ``size`` bytes. False if it had to be dropped."""
+        if self._size + size < CAPACITY // 8:  # no one has to be woken, and a deque needs no lock
+            self._items.append(item)
+            self._size += size
+            return True
         if self._pid != os.getpid():  # a forked child has the queue and its lock, but no thread
             return True
         with self._lock:
@@ -62,7 +67,7 @@ class Worker(Generic[T]):
                 return False
             self._items.append(item)
             self._size += size
-            if self._size - size < CAPACITY // 8 <= self._size:
+            if self._size - size < CAPACITY // 8:
                 self._changed.notify_all()
             return True
 
@@ -113,7 +118,8 @@ class Worker(Generic[T]):
             with self._lock:
                 self._changed.wait_for(self._has_work, min(self._interval, INTERVAL))
                 self._interval *= _SLOWING
-                items, self._items, self._size, self._stuck = self._items, [], 0, False
+                self._size, self._stuck = 0, False
+                items = [self._items.popleft() for _ in range(len(self._items))]
                 request, stopping = self._requests, self._stopping
                 is_urgent, self._is_urgent = self._is_urgent, False
                 self._changed.notify_all()

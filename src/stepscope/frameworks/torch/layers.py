@@ -4,7 +4,6 @@ They are global and filter by identity. Hooks on the modules themselves would tr
 and deep copies, and switch off the fast path of ``nn.TransformerEncoderLayer``.
 """
 
-import os
 import threading
 import warnings
 from contextlib import suppress
@@ -21,6 +20,7 @@ from stepscope.frameworks.torch.eager import is_eager
 from stepscope.frameworks.torch.kinds import Layer, is_altered
 from stepscope.frameworks.torch.passes import Listener, Pass
 from stepscope.frameworks.torch.phases import Phases
+from stepscope.record import process
 from stepscope.record.clock import StepClock
 
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
@@ -51,7 +51,7 @@ class LayerHooks:
         self._listener = listener
         self._guard = listener.guards.layers
         self._current = _Current()
-        self._pid = os.getpid()
+        self._pid = process.pid
         # A compiled module warns that global hooks see its wrapper too. These expect to.
         warnings.filterwarnings("ignore", _COMPILE_WARNING, UserWarning)
         self._filter = warnings.filters[0]
@@ -96,7 +96,7 @@ class LayerHooks:
             return
         if current.call is None:
             self._listener.clock.passes += 1
-            if not torch.is_grad_enabled() or self._pid != os.getpid():
+            if not torch.is_grad_enabled() or self._pid != process.pid:
                 if current.unfollowed is None:
                     current.unfollowed = module
                     self._listener.phases.forward_began(training=False)

@@ -1,6 +1,5 @@
 """Telling the step timer which phase a PyTorch loop is in."""
 
-import os
 from functools import cache
 from threading import get_ident
 from typing import Any
@@ -10,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from stepscope.formats.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, WAITING
 from stepscope.frameworks.torch import fetches
+from stepscope.record import process
 from stepscope.record.profiling.job import cores_of_this_rank
 from stepscope.record.writer import Writer
 
@@ -19,7 +19,7 @@ class Phases:
         self._timer, self._clock = writer.profiler.timer, writer.clock
         self._guard, self._has_peers = writer.profiler.guard, writer.rank is not None
         self._is_on = writer.profiler.times_phases
-        self._pid, self._cores = os.getpid(), cache(cores_of_this_rank)
+        self._pid, self._cores = process.pid, cache(cores_of_this_rank)
         self._at_rest = OTHER
         """An optimizer with a closure goes back to its own work after each pass."""
         self._has_trained = self._trains_in_eval_mode = False
@@ -94,7 +94,7 @@ class Phases:
 
     def _is_here(self) -> bool:
         """A thread or a worker that fetches ahead keeps no one waiting."""
-        return self._is_on and get_ident() == self._clock.thread and os.getpid() == self._pid
+        return self._is_on and get_ident() == self._clock.thread and process.pid == self._pid
 
 
 class _Gpu:
