@@ -7,16 +7,20 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2
 HEAVY := slow or browser
 # Apart, because TensorBoard behaves differently wherever TensorFlow is installed.
 FRAMEWORKS := $(VENV)/frameworks
+OLDEST := $(VENV)/oldest
+NEWEST := $(VENV)/newest
+QUICK := --numprocesses 2 -m "not ($(HEAVY) or cloud)"
+CORE_TOOLS := hypothesis pytest pytest-xdist safetensors
 
-.PHONY: demo test test-all test-heavy test-cloud test-frameworks lint format bench
+.PHONY: demo test test-all test-heavy test-cloud test-frameworks test-versions lint format bench
 
 demo: $(VENV)/.base
 	$(BIN)/stepscope demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not ($(HEAVY) or cloud)" $(ARGS)
+	$(BIN)/python -m pytest $(QUICK) $(ARGS)
 
-test-all: test test-heavy test-cloud test-frameworks
+test-all: test test-heavy test-cloud test-frameworks test-versions
 
 test-heavy: $(VENV)/.all
 	@.ci/need chromium "$$CHROMIUM" chromium chromium-browser google-chrome
@@ -28,6 +32,10 @@ test-cloud: $(VENV)/.all $(VENV)/.azurite
 
 test-frameworks: $(FRAMEWORKS)/.all
 	$(FRAMEWORKS)/bin/python -m pytest --numprocesses 2 tests/integrations $(ARGS)
+
+test-versions: $(OLDEST)/.core $(NEWEST)/.core
+	$(OLDEST)/bin/python -m pytest $(QUICK) $(ARGS)
+	$(NEWEST)/bin/python -m pytest $(QUICK) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -72,4 +80,16 @@ $(FRAMEWORKS)/.all: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(FRAMEWORKS)
 	$(FRAMEWORKS)/bin/python $(PIP_INSTALL) torch==2.13.0
 	$(FRAMEWORKS)/bin/python $(PIP_INSTALL) --editable ".[test-frameworks]"
+	touch $@
+
+$(OLDEST)/.core: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --editable . $$($(PYTHON) .ci/lowest) \
+		$(CORE_TOOLS) matplotlib==3.8.4 tensorboard==2.16.2 torch==2.13.0
+	touch $@
+
+# Without PyTorch, whose builds for other Pythons are several gigabytes.
+$(NEWEST)/.core: pyproject.toml
+	$$(.ci/newest-python $(VENV)/python) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --editable . $(CORE_TOOLS) tensorboard
 	touch $@

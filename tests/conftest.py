@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,17 @@ settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+class _SkipWhatImportsTorch:
+    """The newest Python has no CPU build of it, and runs every other test."""
+
+    def find_spec(self, name, path, target=None):
+        if name == "torch":
+            pytest.skip("needs PyTorch", allow_module_level=True)
+
+
 def pytest_configure():
+    if not find_spec("torch"):
+        sys.meta_path.append(_SkipWhatImportsTorch())
     # Every Python process that a test starts gets the same guard, as its sitecustomize.
     sitecustomize.install()
     paths = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH", "")]

@@ -1,4 +1,4 @@
-"""What several test modules need."""
+"""What several test modules need. Only the functions that use PyTorch import it."""
 
 import json
 import os
@@ -14,13 +14,13 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-import torch
-from torch import nn
-
 import stepscope
 
 
 def mlp(seed=0):
+    import torch
+    from torch import nn
+
     torch.manual_seed(seed)
     return nn.Sequential(
         nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 1)
@@ -28,12 +28,16 @@ def mlp(seed=0):
 
 
 def regression_loss(model, step=0):
+    import torch
+
     inputs = torch.randn(32, 8)
     return (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
 
 
 def train(path, model, steps, *, optimizer=None, loss=regression_loss, **options):
     """An ordinary recorded loop. ``loss(model, step)`` may plant a fault."""
+    import torch
+
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
     with stepscope.start(path, **options) as recorder:
         recorder.watch(model, optimizer)

@@ -58,6 +58,8 @@ def test_a_port_that_is_taken_is_named(logdir):
 
 
 def test_the_demo_names_a_folder_it_cannot_write(tmp_path):
+    import torch  # noqa: F401 (without it, the demo has another complaint)
+
     (tmp_path / "file").touch()
     assert_one_message(cli("demo", "--no-serve", "--out", tmp_path / "file"), "not a directory")
 

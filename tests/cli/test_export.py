@@ -10,7 +10,7 @@ import stepscope
 from tests.helpers import cli, log_all
 
 READERS = {
-    "csv": pd.read_csv,
+    "csv": lambda file: pd.read_csv(file, float_precision="round_trip"),
     "parquet": pd.read_parquet,
     "jsonl": lambda path: pd.DataFrame(map(json.loads, path.read_text().splitlines())),
 }

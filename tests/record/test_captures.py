@@ -311,7 +311,7 @@ def test_at_the_bound_tensors_are_dropped_and_the_run_says_which(tmp_path, monke
     monkeypatch.setattr(Outbox, "put", lambda *args: disk.wait(60) and put(*args))
     monkeypatch.setenv("STEPSCOPE_TENSOR_QUEUE_MB", "3")
     megabyte = np.ones(2**20, np.uint8)
-    with stepscope.start(tmp_path) as recorder:
+    with stepscope.start(tmp_path, profile=False) as recorder:
         tracemalloc.start()
         for _ in range(20):
             recorder.save_tensor("x", megabyte)
