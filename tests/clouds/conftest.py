@@ -42,3 +42,27 @@ def service(request, use_service):
 def uri(service):
     """A place of this test's own."""
     return f"{service.uri}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def sagemaker(use_service, monkeypatch, tmp_path_factory):
+    """A SageMaker that runs its jobs, with the bucket ``runs``. boto3 is pointed at it."""
+    storage, folder = use_service("s3"), tmp_path_factory.mktemp("sagemaker")
+    from tests.clouds.sagemaker_fake import SageMakerFake
+
+    with SageMakerFake(folder, storage.env) as fake:
+        for variable, value in (fake.env | {"SAGEMAKER_BASE_DIR": str(folder)}).items():
+            monkeypatch.setenv(variable, value)
+        yield fake
+
+
+@pytest.fixture
+def oci_jobs(use_service, monkeypatch, tmp_path_factory):
+    """An OCI Data Science that runs its jobs, with the bucket ``runs@tenant``."""
+    storage = use_service("oci")
+    from tests.clouds.oci_jobs_fake import OciJobsFake
+
+    with OciJobsFake(tmp_path_factory.mktemp("oci-jobs"), storage) as fake:
+        for variable, value in fake.env.items():
+            monkeypatch.setenv(variable, value)
+        yield fake

@@ -18,8 +18,8 @@ from cryptography.hazmat.primitives.asymmetric import padding
 class OciServer(ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(self, bucket, public_key):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, bucket, public_key, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or _Handler)
         self.bucket, self.public_key = bucket, public_key
         self.objects, self.uploads = {}, {}
 
@@ -29,7 +29,7 @@ class OciServer(ThreadingHTTPServer):
         return 200, b"", {"etag": etag}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class SignedHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -51,23 +51,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = respond
 
-    def route(self, body):
-        url = urlsplit(self.path)
-        query = dict(parse_qsl(url.query))
-        parts = re.fullmatch(r"/n/[^/]+/b/([^/]+)(?:/([ou]))?(?:/(.*))?", url.path)
-        bucket, kind, key = parts[1], parts[2], unquote(parts[3] or "")
-        if not self.is_signed():
-            return _error(401, "NotAuthenticated", "The signature was not accepted")
-        if bucket != self.server.bucket:
-            return _error(404, "BucketNotFound", "No such bucket, or no access to it")
-        if kind == "u":
-            return self.multipart(key, query, body)
-        if not kind:
-            return 200, {"name": bucket}, {}
-        if not key:
-            return 200, self.listing(query), {}
-        return self.server.put(key, body) if self.command == "PUT" else self.read(key)
-
     def is_signed(self):
         fields = dict(re.findall(r'(\w+)="([^"]*)"', self.headers.get("Authorization", "")))
         target = {"(request-target)": f"{self.command.lower()} {self.path}"}
@@ -81,6 +64,25 @@ class _Handler(BaseHTTPRequestHandler):
         except InvalidSignature:
             return False
         return True
+
+
+class _Handler(SignedHandler):
+    def route(self, body):
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        parts = re.fullmatch(r"/n/[^/]+/b/([^/]+)(?:/([ou]))?(?:/(.*))?", url.path)
+        bucket, kind, key = parts[1], parts[2], unquote(parts[3] or "")
+        if not self.is_signed():
+            return error(401, "NotAuthenticated", "The signature was not accepted")
+        if bucket != self.server.bucket:
+            return error(404, "BucketNotFound", "No such bucket, or no access to it")
+        if kind == "u":
+            return self.multipart(key, query, body)
+        if not kind:
+            return 200, {"name": bucket}, {}
+        if not key:
+            return 200, self.listing(query), {}
+        return self.server.put(key, body) if self.command == "PUT" else self.read(key)
 
     def listing(self, query):
         prefix, objects, folders = query.get("prefix", ""), [], set()
@@ -99,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def read(self, key):
         if key not in self.server.objects:
-            return _error(404, "ObjectNotFound", "No such object")
+            return error(404, "ObjectNotFound", "No such object")
         data, etag, when = self.server.objects[key]
         headers = {"etag": etag, "last-modified": format_datetime(when, usegmt=True)}
         headers |= {"storage-tier": "Standard", "version-id": etag}
@@ -108,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             return 200, data, headers
         if int(wanted[1]) >= len(data):
-            return _error(416, "InvalidRange", "The range is not satisfiable")
+            return error(416, "InvalidRange", "The range is not satisfiable")
         return 206, data[int(wanted[1]) : int(wanted[2] or len(data)) + 1], headers
 
     def multipart(self, key, query, body):
@@ -125,5 +127,5 @@ class _Handler(BaseHTTPRequestHandler):
         return self.server.put(key, b"".join(parts[number] for number in sorted(parts)))
 
 
-def _error(status, code, message):
+def error(status, code, message):
     return status, {"code": code, "message": message}, {}

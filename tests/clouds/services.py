@@ -30,6 +30,7 @@ class Service:
     env: dict
     wrong_env: dict
     """What to change so that the credentials are wrong."""
+    public_key: object = None
 
     @contextmanager
     def checking_credentials(self):
@@ -127,7 +128,7 @@ def oci(folder):
             "FSSPEC_OCI": json.dumps({"config_kwargs": {"service_endpoint": gate.url}}),
         }
         wrong = {"OCIFS_CONFIG_LOCATION": str(folder / "wrong")}
-        yield Service("oci", f"oci://{BUCKET}@tenant", gate, env, wrong)
+        yield Service("oci", f"oci://{BUCKET}@tenant", gate, env, wrong, key)
         server.shutdown()
 
 

@@ -28,15 +28,20 @@ def check(
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep watching until the run ends, or until stopped.")
     ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread the runs over this Ray cluster.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say what went wrong, and where. Exits 1 on a warning or worse."""
     from stepscope.api import checking, replaying
 
+    if follow and ray:
+        raise typer.BadParameter("give either --follow or --ray.")
     if follow:
         findings = _follow(uri, config, as_json=as_json)
     else:
-        findings = checking.check(uri, rules=config)
+        findings = _on_ray(uri, ray, config) if ray else checking.check(uri, rules=config)
         (print_json if as_json else print_findings)(findings)
     if not as_json:
         for line in replaying.advice(uri, findings):
@@ -45,6 +50,12 @@ def check(
         print(f"{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
     if any(finding.severity != "info" for finding in findings):
         raise typer.Exit(FOUND_PROBLEMS)
+
+
+def _on_ray(uri: str, address: str, config: Path | None) -> "list[Finding]":
+    from stepscope.jobs.ray.checking import check_on_ray
+
+    return check_on_ray(uri, address, config)
 
 
 def _follow(uri: str, config: Path | None, *, as_json: bool) -> "list[Finding]":

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from urllib.parse import unquote
 
 from stepscope.errors import StorageError
+from stepscope.storage import sagemaker
 from stepscope.storage.cache import CachedStore
 from stepscope.storage.local import LocalStore
 from stepscope.storage.store import Store
@@ -14,17 +15,21 @@ from stepscope.storage.store import Store
 Uri: TypeAlias = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+)://")
-_BUCKET_AS_PATH = re.compile(r"^(s3|gs|gcs|az|abfs|oci):/(?!/)")  # what pathlib makes of a URI
+_BUCKET_AS_PATH = re.compile(
+    r"^(s3|gs|gcs|az|abfs|oci|sagemaker):/(?!/)"
+)  # what pathlib makes of a URI
 
 
 def open_store(uri: Uri) -> Store:
-    """The store for a path or any fsspec URI. Nothing is read yet."""
+    """The store for a path, any fsspec URI or ``sagemaker://JOB``. No file is read yet."""
     text = os.fspath(uri)
     if not text:
         raise StorageError("Cannot open an empty path. Name a folder, or '.' for this one.")
     text = _BUCKET_AS_PATH.sub(r"\1://", text)
     if scheme := _SCHEME.match(text):
         rest = text[scheme.end() :]
+        if scheme[1].lower() == "sagemaker":
+            return open_store(sagemaker.resolve(rest))
         if scheme[1].lower() != "file":
             from stepscope.storage.drivers import connect  # a local run never loads fsspec
 
@@ -41,6 +46,12 @@ def open_parent(uri: Uri) -> tuple[Store, str]:
     scheme, _, path = store.uri.partition("://")
     folder, _, name = path.rpartition("/")
     return open_store(f"{scheme}://{folder}"), name
+
+
+def is_remote(uri: Uri) -> bool:
+    """Whether it names something other than a folder. No driver is needed to tell."""
+    scheme = _SCHEME.match(os.fspath(uri))
+    return scheme is not None and scheme[1].lower() != "file"
 
 
 def open_for_reading(uri: Uri) -> Store:

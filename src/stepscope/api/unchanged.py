@@ -1,0 +1,150 @@
+"""Recording a PyTorch script that does not mention stepscope, as ``stepscope run`` does.
+
+A job's ``sitecustomize`` calls this when the script makes an optimizer or a TensorBoard writer.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import cache, wraps
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from stepscope.api.assigned import claim, job_output
+from stepscope.api.summary_writer import SummaryWriter
+from stepscope.errors import describe
+from stepscope.formats.framing import frame
+from stepscope.formats.layout import rank_prefix
+from stepscope.frameworks.ranks import this_rank
+from stepscope.frameworks.torch.discovery import Discovery, steps_taken
+from stepscope.notices import notify
+from stepscope.record.recorder import Recorder
+from stepscope.storage.uris import is_remote
+
+
+class Session:
+    """This process's run. It starts with the first model, as only then is the rank known."""
+
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = None
+        self.last_opened = 0.0
+        """When an event file was last begun without the recorder."""
+        self._discovery: Discovery | None = None
+
+    def optimizer_made(self, optimizer: Any) -> None:
+        self._discovery = self._discovery or Discovery(self)
+        self._discovery.add(optimizer)
+
+    def watch(self, model: object, optimizer: Any, scaler: object) -> None:
+        if self.recorder is None and "stepscope.api.recording" in sys.modules:
+            self._give_way()
+            return
+        self.recorder = self.recorder or self._start(steps_taken(optimizer))
+        self.recorder.watch(model, optimizer, scaler=scaler)
+
+    def miss(self, what: str, why: str) -> None:
+        if writer := self.recorder and self.recorder._open_writer():
+            writer.gaps.report(what, why)
+        else:
+            notify(f"could not record {what}: {why.rstrip('.')}. Training goes on.")
+
+    def _start(self, step: int | None) -> Recorder:
+        from stepscope.api.recording import start
+
+        @wraps(start)
+        def start_in_its_place(*args: Any, **options: Any) -> Recorder:
+            self._give_way()
+            return start(*args, **options)
+
+        vars(sys.modules["stepscope"])["start"] = start_in_its_place
+        # TensorBoard follows only a folder's last file, and their names tell the time in seconds.
+        time.sleep(max(int(self.last_opened) + 1 - time.time(), 0))
+        return start(step=step, ranks="all")
+
+    def _give_way(self) -> None:
+        """The script records for itself."""
+        if self._discovery:
+            self._discovery.close()
+        if recorder := self.recorder:
+            self.recorder = None
+            recorder.close()
+
+
+session = cache(Session)
+
+
+class Tee:
+    """Stands in for TensorBoard's ``EventFileWriter``, and copies its events to the job's run.
+
+    All above it is still torch's own, so a script's subclass of ``SummaryWriter`` works as ever.
+    """
+
+    def __init__(self, original: Callable[..., Any], logdir: str, *args: Any, **options: Any):
+        self._logdir, self._output = logdir, job_output() or ""
+        self._copy: SummaryWriter | None = None
+        self._rank, self._is_on = this_rank().number, True
+        inside = _relative(logdir, self._output)
+        self._folder = _folder_for(logdir, self._rank) if inside is None else inside
+        mirrored = os.environ.get("STEPSCOPE_MIRRORED")
+        if inside is None and not (mirrored and _relative(logdir, mirrored) is not None):
+            self._own = original(logdir, *args, **options)
+        else:  # its own file would reach the run as well, and show each point twice
+            self._own = None
+            if not is_remote(logdir):
+                Path(logdir).mkdir(parents=True, exist_ok=True)
+
+    def get_logdir(self) -> str:
+        return self._logdir
+
+    def add_event(self, event: Any) -> None:
+        if self._own:
+            self._own.add_event(event)
+        if self._is_on:
+            try:
+                self._add(event)
+            except Exception as error:
+                self._is_on = False
+                session().miss(f"the events for {self._logdir}", describe(error))
+
+    def flush(self) -> None:
+        for writer in filter(None, [self._own, self._copy]):
+            writer.flush()
+
+    def close(self) -> None:
+        for writer in filter(None, [self._own, self._copy]):
+            writer.close()
+
+    def _add(self, event: Any) -> None:
+        recorder, values = session().recorder, event.summary.value
+        if self._folder or not recorder or not (writer := recorder._open_writer()):
+            self._opened()._add(frame(event.SerializeToString()))
+        elif len(values) == 1 and values[0].HasField("simple_value") and event.step >= 0:
+            recorder.log({values[0].tag: values[0].simple_value}, event.step)  # for the rules
+        else:
+            writer.submit_events(frame(event.SerializeToString()))
+
+    def _opened(self) -> SummaryWriter:
+        if self._copy is None:
+            recorder = session().recorder
+            run = recorder.uri if recorder else self._output
+            self._copy = SummaryWriter(f"{run}/{rank_prefix(self._rank)}{self._folder}")
+            session().last_opened = time.time()
+        return self._copy
+
+
+def _folder_for(logdir: str, rank: int) -> str:
+    """The job's first writer gets the run itself. Another gets what sets its folder apart."""
+    path = _path(logdir)
+    first = PurePosixPath(claim(f"logdir-{rank}", str(path)) or path)
+    shared = next(each for each in (path, *path.parents) if first.is_relative_to(each))
+    return "" if path == first else "/".join(path.relative_to(shared).parts) or path.name
+
+
+def _relative(logdir: str, folder: str) -> str | None:
+    path, root = _path(logdir), _path(folder)
+    return "/".join(path.relative_to(root).parts) if path.is_relative_to(root) else None
+
+
+def _path(place: str) -> PurePosixPath:
+    return PurePosixPath(f"/{place}" if is_remote(place) else Path(place).resolve())

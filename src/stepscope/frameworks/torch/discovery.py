@@ -1,0 +1,167 @@
+"""Finding the model and the loss scaler that go with each optimizer of an unchanged script."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.modules import module as global_hooks
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from stepscope.errors import describe
+from stepscope.frameworks.torch.layers import COMPILE_WARNING
+
+
+class Finder(Protocol):
+    def watch(self, model: nn.Module, optimizer: Optimizer, scaler: GradScaler | None) -> None: ...
+
+    def miss(self, what: str, why: str) -> None: ...
+
+
+class Discovery:
+    """A model is found when it is first called, so that its first step is seen whole.
+
+    One that no hook sees, such as compiled code, is found at its optimizer's first step.
+    """
+
+    def __init__(self, finder: Finder) -> None:
+        self._finder, self._is_on = finder, True
+        self._waiting: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
+        """Optimizers that have yet to step, each with the parameters whose model was found."""
+        self._late: WeakSet[Optimizer] = WeakSet()
+        self._seen: set[int] = set()
+        self._watched: list[tuple[nn.Module, Optimizer]] = []
+        self._scaler: GradScaler | None = None
+        self._has_stepped = False
+        self._forward_hook: RemovableHandle | None = None
+        warnings.filterwarnings("ignore", COMPILE_WARNING, UserWarning)
+        # It stays for good: torch does not let one be removed while a step is calling it.
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+        _on_first_use_of_a_scaler(lambda scaler: self._guarded(self._scaler_used, scaler))
+
+    def add(self, optimizer: Optimizer) -> None:
+        if self._is_on:
+            self._waiting[optimizer], self._seen = set(), set()
+            if self._has_stepped and self._watched:
+                self._late.add(optimizer)
+            if self._forward_hook is None:
+                self._forward_hook = global_hooks.register_module_forward_pre_hook(self._before)
+
+    def close(self) -> None:
+        self._is_on, self._watched, self._scaler = False, [], None
+        self._waiting.clear()
+        self._stop_listening()
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or id(module) in self._seen:
+            return
+        earlier = set(global_hooks._global_forward_pre_hooks)
+        self._guarded(self._called, module)
+        # torch has already listed the hooks of this call, and would leave out the recorder's.
+        for key, hook in list(global_hooks._global_forward_pre_hooks.items()):
+            if key not in earlier:
+                hook(module, args)
+
+    def _called(self, module: nn.Module) -> None:
+        self._seen.add(id(module))
+        own = _parameters(module)
+        holders = [each for each, found in self._waiting.items() if own & (_held(each) - found)]
+        # Of several that hold the same parameters, only a step tells which is in use.
+        if sum(len(_held(each)) for each in holders) == len(set().union(*map(_held, holders))):
+            for optimizer in holders:
+                self._found(_model_around(module, _held(optimizer)), optimizer)
+        if all(_held(each) <= found for each, found in self._waiting.items()):
+            self._stop_listening()
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer in self._waiting:
+            self._guarded(self._first_step, optimizer)
+
+    def _first_step(self, optimizer: Optimizer) -> None:
+        if not self._waiting[optimizer] and (model := _model_of(_held(optimizer))) is not None:
+            self._found(model, optimizer)
+        self._waiting.pop(optimizer, None)
+        self._has_stepped = bool(self._watched)
+        self._stop_listening()
+
+    def _found(self, model: nn.Module, optimizer: Optimizer) -> None:
+        own = _parameters(model)
+        self._waiting[optimizer] |= own
+        if optimizer in self._late and not any(own & _parameters(m) for m, _ in self._watched):
+            # A watched model stays in memory, so watching a sweep's could exhaust it.
+            self._finder.miss("later models", "give each of them a stepscope.start() of its own")
+            return
+        self._watched.append((model, optimizer))
+        self._finder.watch(model, optimizer, self._scaler if len(self._watched) == 1 else None)
+
+    def _scaler_used(self, scaler: GradScaler) -> None:
+        if self._scaler is None or self._has_stepped:
+            self._scaler = scaler
+            if self._watched:
+                self._finder.watch(*self._watched[0], scaler)
+
+    def _stop_listening(self) -> None:
+        if self._forward_hook:
+            self._forward_hook.remove()
+            self._forward_hook = None
+
+    def _guarded(self, action: Callable[[Any], None], subject: object) -> None:
+        if self._is_on:
+            try:
+                action(subject)
+            except Exception as error:
+                self.close()
+                self._finder.miss("the model", describe(error))
+
+
+def steps_taken(optimizer: Optimizer) -> int | None:
+    """Adam and its kin keep a count, which a checkpoint restores."""
+    counts = [state["step"] for state in optimizer.state.values() if "step" in state]
+    return int(counts[0]) if counts else None
+
+
+def _on_first_use_of_a_scaler(report: Callable[[GradScaler], None]) -> None:
+    """This method runs once, and only if the scaler is enabled, so a step costs nothing more."""
+    original = GradScaler._lazy_init_scale_growth_tracker
+
+    def initialize(self: GradScaler, dev: torch.device) -> None:
+        original(self, dev)
+        report(self)
+
+    GradScaler._lazy_init_scale_growth_tracker = initialize  # type: ignore[method-assign]
+
+
+def _model_around(called: nn.Module, held: set[int]) -> nn.Module:
+    """A script may call a model's parts, or its ``forward``, and never the model."""
+    if held <= _parameters(called):
+        return called
+    around = (each for each in _live_modules() if any(part is called for part in each.modules()))
+    return max([called, *around], key=lambda each: (len(held & _parameters(each)), -_size(each)))
+
+
+def _model_of(held: set[int]) -> nn.Module | None:
+    holders = (each for each in _live_modules() if held & _parameters(each))
+    return max(holders, key=lambda each: (len(held & _parameters(each)), _size(each)), default=None)
+
+
+def _live_modules() -> list[nn.Module]:
+    # Not isinstance, which would wake every lazy proxy in the process.
+    found = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    return [each for each in found if "_modules" in vars(each)]
+
+
+def _size(module: nn.Module) -> int:
+    return sum(1 for _ in module.modules())
+
+
+def _parameters(module: nn.Module) -> set[int]:
+    return set(map(id, module.parameters()))
+
+
+def _held(optimizer: Optimizer) -> set[int]:
+    return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}

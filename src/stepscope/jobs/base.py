@@ -1,0 +1,82 @@
+"""What a place that runs jobs has to do."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self, get_origin, get_type_hints
+
+from stepscope.errors import ConfigError
+from stepscope.jobs.spec import Spec, Status
+from stepscope.rules.settings import convert, hint
+
+
+@dataclass
+class Launch:
+    spec: Spec
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, Path | bytes] = field(default_factory=dict)
+    """The user's files, by their paths in the job's folder."""
+
+
+@dataclass
+class Backend(ABC):
+    """Its fields are its options. A ``key`` is the service's name for a job."""
+
+    name: ClassVar[str]
+    where: ClassVar[str | None] = None
+    """The option that is needed to find a job again, and so is part of its id."""
+    poll_interval: ClassVar[float] = 2.0
+
+    @classmethod
+    def configured(cls, options: Mapping[str, Any]) -> Self:
+        hints = get_type_hints(cls).items()
+        known = {name: kind for name, kind in hints if get_origin(kind) is not ClassVar}
+        values = {}
+        for name, value in options.items():
+            if name not in known:
+                raise ConfigError(
+                    f"The {cls.name} backend has no option named {name!r}. {hint(name, known)}"
+                )
+            try:
+                if get_origin(known[name]) is dict and not isinstance(value, Mapping):
+                    raise ValueError(f"a mapping, as in {name}.KEY=VALUE")
+                values[name] = convert(value, known[name])
+            except ValueError as wanted:
+                raise ConfigError(f"{name} must be {wanted}, not {value!r}.") from None
+        return cls(**values)
+
+    @abstractmethod
+    def request(self, launch: Launch) -> dict[str, Any]:
+        """What the service would be sent. It may complete the spec, and creates nothing."""
+
+    @abstractmethod
+    def submit(self, launch: Launch, request: dict[str, Any]) -> str:
+        """Start the job, and return its key."""
+
+    @abstractmethod
+    def status(self, key: str) -> Status: ...
+
+    @abstractmethod
+    def output(self, key: str) -> str | None: ...
+
+    @abstractmethod
+    def logs(self, key: str, *, follow: bool) -> Iterator[str]:
+        """The log from its start, in pieces of any size."""
+
+    @abstractmethod
+    def stop(self, key: str) -> None:
+        """Ask a job that has not ended to do so."""
+
+    @abstractmethod
+    def url(self, key: str) -> str: ...
+
+    def rounds(self, key: str, *, follow: bool) -> Iterator[None]:
+        """Paces a reader of logs. The last round begins after the job has ended."""
+        while True:
+            is_last, began = not follow or self.status(key).has_ended, time.monotonic()
+            yield
+            if is_last:
+                return
+            time.sleep(max(self.poll_interval, min(time.monotonic() - began, 30)))

@@ -1,0 +1,72 @@
+"""Copying what a job writes in its working folder to its output, since the machine will go."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from stepscope.errors import StorageError, describe
+from stepscope.jobs.ignoring import walk
+from stepscope.notices import notify
+from stepscope.storage import settings
+from stepscope.storage.copying import Copier
+from stepscope.storage.local import LocalStore, reason
+from stepscope.storage.retries import persist
+from stepscope.storage.store import Entry, Store
+
+_INTERVAL = 2.0
+_REST = 20
+"""Between two passes it rests this many times as long as one took, up to the upload interval."""
+
+
+class _Written(LocalStore):
+    """The files of a folder that are new or have changed since this was made."""
+
+    def __init__(self, root: Path, exclude: Sequence[str]) -> None:
+        super().__init__(root)
+        self._exclude = exclude
+        self._sent: dict[str, Entry] = {}
+        self._sent = self.scan()
+
+    def scan(self) -> dict[str, Entry]:
+        try:
+            found = walk(self.root, self._exclude, gitignore=False)
+            entries = {name: self.entry(name) for name, path in found if not path.is_dir()}
+        except OSError as error:
+            raise StorageError(f"Cannot list {error.filename}: {reason(error)}.") from None
+        return {name: e for name, e in entries.items() if e and e != self._sent.get(name)}
+
+
+@contextmanager
+def mirroring(home: Path, exclude: Sequence[str], output: Store) -> Iterator[None]:
+    """The last pass takes as long as it has to, and raises if it fails."""
+    copier = Copier(_Written(Path.cwd(), exclude), output, lambda done, planned: None)
+    lock, ended = FileLock(home / "mirror.lock"), threading.Event()  # ranks may share the folder
+    longest = settings.upload_interval()
+
+    def follow() -> None:
+        pause, is_failing = _INTERVAL, False
+        while not ended.wait(min(pause, longest)):
+            began = time.monotonic()
+            try:
+                with lock:
+                    copier.run(thrifty=True)
+                is_failing = False
+            except Exception as error:
+                if not is_failing:
+                    notify(f"could not mirror the job's files, and will retry. {describe(error)}")
+                is_failing = True
+            pause = max(_INTERVAL, _REST * (time.monotonic() - began))
+
+    thread = threading.Thread(target=follow, name="stepscope-mirror", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        with lock:
+            persist(copier.run)

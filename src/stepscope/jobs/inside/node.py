@@ -1,0 +1,139 @@
+"""The supervisor of a job on one machine: it runs the entry point, and sees the output home."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from stepscope.errors import NotFoundError, StepscopeError
+from stepscope.jobs.inside import processes
+from stepscope.jobs.inside.mirroring import mirroring
+from stepscope.jobs.spec import ENDING, STOPPED, Spec, exit_message, failure_path
+from stepscope.notices import notify
+from stepscope.storage import settings
+from stepscope.storage.local import LocalStore
+from stepscope.storage.retries import first_contact, persist
+from stepscope.storage.sagemaker import container_root, container_run
+from stepscope.storage.spool import deliver_abandoned
+from stepscope.storage.store import Store
+from stepscope.storage.uris import open_store
+
+
+class Node:
+    def __init__(self, home: Path, more_args: list[str]) -> None:
+        self._home, self._spec = home, Spec.read(home)
+        self._args = [*self._spec.args, *more_args]
+        self._mark = self._spec.name + ("" if self._spec.is_local else f"-{os.urandom(4).hex()}")
+        self._parent = os.getppid()
+        self._signal: int | None = None
+        self._output: Store | None = None
+
+    def run(self) -> int:
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, self._asked_to_stop)
+        code, reason = 0, None
+        try:
+            with ExitStack() as stack:
+                self._output = output = self._open_output()
+                if not self._spec.is_local:
+                    stack.enter_context(mirroring(self._home, self._spec.exclude, output))
+                code = self._supervise(output)
+                reason = self._reason(code) if code else None
+                if not isinstance(output, LocalStore):  # a killed rank leaves its spool
+                    persist(lambda: deliver_abandoned(output))
+        except StepscopeError as error:
+            code, reason = code or 1, f"{reason or ''} {error}"
+        self._report(code, reason)
+        return 128 + self._signal if self._signal else code
+
+    def _asked_to_stop(self, number: int, _: object) -> None:
+        self._signal = self._signal or number
+
+    def _open_output(self) -> Store:
+        """A job that could keep nothing should fail now, and not after it has trained."""
+        store = open_store((container_run() if self._spec.is_managed else self._spec.output) or "")
+        if isinstance(store, LocalStore):
+            with suppress(OSError):
+                store.root.mkdir(parents=True, exist_ok=True)
+            if not (store.root.is_dir() and os.access(store.root, os.W_OK)):
+                raise StepscopeError(f"Cannot write to {store.uri}. Name another output.")
+        else:
+            with suppress(NotFoundError):
+                first_contact(store.uri, store.scan)
+        return store
+
+    def _supervise(self, output: Store) -> int:
+        grace = settings.stop_grace()
+        child = subprocess.Popen(self._command(), env=self._environment(output))
+        while child.poll() is None and not self._signal:
+            time.sleep(0.1)
+            if os.getppid() != self._parent and not self._spec.is_local:
+                self._signal = signal.SIGTERM  # whoever could have stopped the job is gone
+        if self._signal:
+            family = psutil.Process().children(recursive=True)
+            child.send_signal(self._signal)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(grace)
+            processes.end({*family, *processes.marked(self._mark)})
+        code = child.wait()
+        return code if code >= 0 else 128 - code
+
+    def _command(self) -> list[str]:
+        spec = self._spec
+        if spec.entry.endswith(".ipynb"):
+            return [sys.executable, "-P", "-m", "stepscope.jobs.inside.notebook", spec.entry]
+        script = [f"./{spec.entry}" if spec.entry.startswith("-") else spec.entry, *self._args]
+        if spec.is_managed or (spec.nodes == 1 and spec.processes is None):
+            return [sys.executable, *script]
+        options = [f"--nnodes={spec.nodes}", f"--nproc-per-node={spec.processes or 1}"]
+        if spec.nodes == 1:  # otherwise the backend has set torchrun's own variables
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                options += ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+        torchrun = [sys.executable, "-P", "-m", "stepscope.frameworks.torch.torchrun"]
+        return [*torchrun, *options, "--", *script]
+
+    def _environment(self, output: Store) -> dict[str, str]:
+        paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+        return os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "STEPSCOPE_RUN": output.uri,
+            "STEPSCOPE_JOB": str(self._home),
+            "STEPSCOPE_ENTRY": self._spec.entry,
+            "STEPSCOPE_RECORD": "1" if self._spec.record else "",
+            "STEPSCOPE_MIRRORED": "" if self._spec.is_local else str(Path.cwd()),
+            processes.MARK: self._mark,
+        }
+
+    def _reason(self, code: int) -> str | None:
+        with suppress(OSError):
+            return (self._home / "error.txt").read_text("utf-8")
+        if code == 128 + signal.SIGKILL:
+            return "it was killed, perhaps for lack of memory"
+        with suppress(ValueError):
+            return f"it got {signal.Signals(code - 128).name}"
+        return None
+
+    def _report(self, code: int, reason: str | None) -> None:
+        if self._signal and code == 1 and reason:
+            notify(reason.strip())
+        message = STOPPED if self._signal else exit_message(code, reason)
+        line, has_failed = f"stepscope: {message}".encode(), code and not self._signal
+        with suppress(OSError):
+            (self._home / ENDING).write_bytes(line)
+            if has_failed and self._spec.is_managed:  # the first rank to fail knows best
+                with (container_root() / "output" / "failure").open("xb") as file:
+                    file.write(line)
+            elif has_failed and self._output and not self._spec.is_local:
+                self._output.write(failure_path(self._spec.name), [line])
+        if has_failed or not self._spec.is_managed:
+            notify(message)
+
+
+if __name__ == "__main__":
+    sys.exit(Node(Path(sys.argv[1]), sys.argv[2:]).run())

@@ -1,0 +1,102 @@
+"""Loaded by every Python that a job starts, so that its script is run just as it would be.
+
+That reaches spawned ranks and a notebook's kernel too. Until the script makes an optimizer or a
+TensorBoard writer, nothing of stepscope is imported. A helper may be another, older Python.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+
+def note_error() -> None:
+    """The first rank to fail leaves the reason for the job's status."""
+    error = getattr(sys, "last_value", None)
+    if error is not None and os.getpid() == PID:
+        text = f"{type(error).__name__}: {error}".rstrip(": ")
+        with suppress(OSError), Path(os.environ["STEPSCOPE_JOB"], "error.txt").open("xb") as file:
+            file.write((text if len(text) < 800 else f"{text[:300]} ... {text[-480:]}").encode())
+
+
+def recorded(action: Callable[[Any], Any]) -> Any:
+    """``None`` if it fails, as it does in a Python that cannot load stepscope."""
+    if PATCHES:
+        try:
+            from stepscope.api import unchanged
+
+            return action(unchanged)
+        except Exception as error:
+            PATCHES.clear()
+            print(f"stepscope: this process is not recorded: {error!r}", file=sys.stderr)
+    return None
+
+
+def report_optimizers(module: Any) -> None:
+    original = module.Optimizer.__init__
+
+    @wraps(original)
+    def initialize(self: Any, *args: Any, **options: Any) -> None:
+        original(self, *args, **options)
+        recorded(lambda unchanged: unchanged.session().optimizer_made(self))
+
+    module.Optimizer.__init__ = initialize
+
+
+def copy_events(module: Any) -> None:
+    original = module.EventFileWriter
+
+    def make(*args: Any, **options: Any) -> Any:
+        tee = recorded(lambda unchanged: unchanged.Tee(original, *args, **options))
+        return tee or original(*args, **options)
+
+    module.EventFileWriter = make
+
+
+class AfterImport:
+    """A finder that leaves finding to the others, and patches a module once it has run."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        patch = PATCHES.get(name)
+        spec = patch and PathFinder.find_spec(name, path, target)
+        if not (patch and spec and spec.loader):
+            return None
+        run = spec.loader.exec_module
+
+        def run_and_patch(module: Any) -> None:
+            run(module)
+            with suppress(AttributeError):  # a torch that is laid out otherwise goes unrecorded
+                patch(module)
+
+        spec.loader.exec_module = run_and_patch  # type: ignore[method-assign]
+        return spec
+
+
+def run_the_one_this_hides() -> None:
+    here = Path(__file__).parent
+    # A job that was submitted by a job has two of these on its path.
+    others = [each for each in sys.path if Path(each).parts[-3:] != here.parts[-3:]]
+    spec = PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+PID = os.getpid()
+PATCHES: dict[str, Callable[[Any], None]] = {
+    "torch.optim.optimizer": report_optimizers,
+    "torch.utils.tensorboard.writer": copy_events,
+}
+
+if os.environ.get("STEPSCOPE_RECORD"):
+    sys.meta_path.insert(0, AfterImport())
+if os.environ.get("STEPSCOPE_ENTRY") in sys.argv[:1]:
+    atexit.register(note_error)
+run_the_one_this_hides()

@@ -1,0 +1,142 @@
+"""Jobs on this machine. Each has a folder, and a supervisor that no terminal owns."""
+
+import codecs
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+
+from stepscope.errors import ConfigError, NotFoundError, StorageError
+from stepscope.jobs import bundle, history
+from stepscope.jobs.base import Backend, Launch
+from stepscope.jobs.inside import processes
+from stepscope.jobs.spec import ENDING, LAUNCHER, STOPPED, Spec, Status, ending_in
+from stepscope.storage.local import LocalStore, reason
+from stepscope.storage.uris import open_store
+
+
+@dataclass
+class Local(Backend):
+    name: ClassVar[str] = "local"
+    poll_interval: ClassVar[float] = 0.1
+
+    def __post_init__(self) -> None:
+        self._started: str | None = None
+        self._url: str | None = None
+
+    def request(self, launch: Launch) -> dict[str, Any]:
+        spec = launch.spec
+        if os.name != "posix":
+            raise ConfigError("Local jobs need Linux or macOS.")
+        if spec.nodes > 1:
+            raise ConfigError("A local job has one node. Ask for processes, or another backend.")
+        store = open_store(spec.output or Path("runs", spec.name))
+        spec.output = str(store.root) if isinstance(store, LocalStore) else store.uri
+        shown = ("name", "entry", "args", "folder", "processes", "requirements", "output")
+        return {name: getattr(spec, name) for name in shown} | {"env": launch.env}
+
+    def submit(self, launch: Launch, request: dict[str, Any]) -> str:
+        home = history.folder() / launch.spec.name
+        try:
+            history.folder().mkdir(0o700, parents=True, exist_ok=True)
+            for name, file in (launch.files | bundle.launcher_files(launch.spec)).items():
+                (path := home / name).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(file) if isinstance(file, bytes) else shutil.copy(file, path)
+            with (home / "log.txt").open("ab") as log:
+                process = subprocess.Popen(
+                    [sys.executable, home / LAUNCHER],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=os.environ | launch.env | {processes.MARK: home.name},
+                    start_new_session=True,
+                )
+            identity = [process.pid, psutil.Process(process.pid).create_time()]
+            (home / "process.json").write_text(json.dumps(identity))
+        except OSError as error:
+            raise StorageError(
+                f"Cannot start a job in {home}: {reason(error)}. "
+                "Set STEPSCOPE_JOBS_DIR to a folder that can be written."
+            ) from None
+        threading.Thread(target=process.wait, name="stepscope-reaper", daemon=True).start()
+        self._started = home.name
+        return home.name
+
+    def status(self, key: str) -> Status:
+        if self._supervisor(key):
+            return Status("running")
+        with suppress(FileNotFoundError):
+            if ending := ending_in((self._home(key) / ENDING).read_text("utf-8")):
+                return ending
+        if processes.marked(key):
+            return Status("running", "its supervisor was killed")
+        return Status("failed", "its supervisor was killed, or the machine restarted")
+
+    def output(self, key: str) -> str | None:
+        return Spec.read(self._home(key)).output
+
+    def logs(self, key: str, *, follow: bool) -> Iterator[str]:
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        with (self._home(key) / "log.txt").open("rb", buffering=0) as log:
+            for _ in self.rounds(key, follow=follow):
+                while data := log.read(1 << 20):
+                    yield decode(data)
+
+    def stop(self, key: str) -> None:
+        self._signal(key, signal.SIGTERM)
+
+    def interrupt(self, key: str) -> bool:
+        """Pass Ctrl-C on, as a terminal would. Only the submitter does, and only once."""
+        if is_ours := self._started == key:
+            self._started = None
+            self._signal(key, signal.SIGINT)
+        return is_ours
+
+    def url(self, key: str) -> str:
+        from stepscope.api.configuring import resolve_rules
+        from stepscope.read.logdir import Logdir
+        from stepscope.server.serving import Server
+        from stepscope.storage.uris import open_for_reading
+
+        if self._url is None:
+            store = open_for_reading(self.output(key) or "")
+            server = Server(Logdir(store), resolve_rules(None, store), "127.0.0.1", None)
+            threading.Thread(target=server.run, name="stepscope-server", daemon=True).start()
+            self._url = server.url
+        return self._url
+
+    def _signal(self, key: str, number: int) -> None:
+        # The supervisor overwrites this. It is for one that is dead, or not yet listening.
+        with suppress(FileExistsError), (self._home(key) / ENDING).open("x") as file:
+            file.write(f"stepscope: {STOPPED}")
+        if supervisor := self._supervisor(key):
+            with suppress(psutil.NoSuchProcess):
+                supervisor.send_signal(number)
+        else:
+            processes.end(processes.marked(key))
+
+    def _supervisor(self, key: str) -> psutil.Process | None:
+        pid, created = json.loads((self._home(key) / "process.json").read_bytes())
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            # Ids are reused. Times are compared loosely, as they move when the clock is set.
+            is_same = abs(process.create_time() - created) < 1 or processes.has_mark(process, key)
+            if is_same and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+    def _home(self, key: str) -> Path:
+        home = history.folder() / key
+        if Path(key).name != key or not (home / "process.json").is_file():
+            raise NotFoundError(f"There is no job named {key!r} in {history.folder()}.")
+        return home

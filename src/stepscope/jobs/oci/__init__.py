@@ -1,0 +1,1 @@
+"""OCI Data Science jobs, through the plain SDK."""

@@ -1,0 +1,1 @@
+"""Jobs and checks on a Ray cluster."""

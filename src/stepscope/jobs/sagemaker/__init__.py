@@ -1,0 +1,1 @@
+"""SageMaker training jobs, through boto3 alone."""

@@ -1,0 +1,165 @@
+"""Scripts that do not mention stepscope."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import stepscope
+from tests import tensorboard_view
+from tests.helpers import not_measured, points, problems
+
+pytestmark = pytest.mark.slow
+
+START = """
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+torch.manual_seed(0)
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
+
+def loss_of(call):
+    inputs = torch.randn(32, 8)
+    return (call(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+
+def train(call, optimizer, steps=5):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of(call).backward()
+        optimizer.step()
+"""
+
+
+@pytest.fixture
+def run(write):
+    def run(code, **options):
+        return stepscope.Job(write("train.py", START + textwrap.dedent(code)), **options).submit()
+
+    return run
+
+
+def weights(uri):
+    """The steps at which each parameter was measured."""
+    stats = stepscope.load(uri).stats().query("role == 'weight'")
+    return {tag: sorted(set(rows["step"])) for tag, rows in stats.groupby("tag", observed=True)}
+
+
+def test_it_is_recorded_as_by_hand_and_trains_as_without(run, project):
+    job = run("""
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        scaler = torch.amp.GradScaler("cpu")
+        writer, other = SummaryWriter("logs/a"), SummaryWriter("logs/b")
+        writer.add_text("note", "before the model is found")
+        for step in range(20):
+            optimizer.zero_grad()
+            loss = loss_of(model)
+            scaler.scale(loss * (float("inf") if step == 7 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            writer.add_scalar("loss", loss, step)
+            other.add_scalar("loss", 1.0, step)
+        writer.add_histogram("bias", model[0].bias, 19)
+        writer.close()
+        other.close()
+        print("result", model[0].weight.sum().item(), torch.rand(1).item())
+    """)
+    own = tensorboard_view.view(project / "logs" / "a")["scalars"][".", "loss"]
+    assert points(job.output) == [(step, float(value)) for step, _, value in own]
+    assert len(own) == 20
+    assert points(f"{job.output}/b") == [(step, 1) for step in range(20)]
+    shown = tensorboard_view.view(job.output)
+    assert (".", "bias") in shown["histograms"]
+    assert (".", "note/text_summary") in shown["text"]
+
+    # Had the scaler been missed, the step that it skipped would be lost, or be an alarm.
+    assert weights(job.output)["0.weight"] == list(range(20))
+    assert problems(job.output) == []
+    outputs = stepscope.load(job.output).stats().query("role == 'activation' and step == 0")
+    assert {"0", "1", "2"} <= set(outputs["layer"])
+    alone = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True)
+    assert alone.stdout.strip() in job.logs()
+
+
+def test_a_fault_is_found_while_it_trains(run):
+    job = run("""
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        train(model, optimizer)
+        model[2].weight.data[0, 0] = float("nan")
+        train(model, optimizer)
+    """)
+    assert [(each.rule, each.step) for each in problems(job.output)][0] == ("non_finite", 5)
+    assert any("non_finite" in line for line in job.logs())
+
+
+def test_the_model_is_found_by_its_parts_and_later_ones_are_left(run):
+    job = run("""
+        unused = torch.optim.Adam(mlp().parameters())
+        model = nn.ModuleDict({"body": nn.Linear(8, 4), "head": nn.Linear(4, 1)})
+        call = lambda inputs: model.head(model.body(inputs))
+        train(call, torch.optim.Adam(model.parameters()))
+        train(call, torch.optim.SGD(model.parameters(), lr=0.01))
+        second = mlp()
+        train(second, torch.optim.Adam(second.parameters()))
+    """)
+    names = ["body.bias", "body.weight", "head.bias", "head.weight"]
+    assert weights(job.output) == dict.fromkeys(names, list(range(10)))
+    assert "later models" in not_measured(job.output)
+
+
+def test_a_compiled_model_goes_on_from_its_checkpoints_step(run):
+    job = run("""
+        model = mlp()
+        spare, optimizer = (torch.optim.Adam(model.parameters()) for _ in range(2))
+        for weight in model.parameters():
+            zeros = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[weight] = {"step": torch.tensor(100.0), **zeros}
+        train(torch.compile(model, backend="eager", fullgraph=True), optimizer)
+    """)
+    assert weights(job.output)["0.weight"] == list(range(100, 105))
+
+
+def test_ranks_that_the_script_spawns_are_recorded_and_kept_apart(run):
+    job = run("""
+        def work(rank, store):
+            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+            model = nn.parallel.DistributedDataParallel(mlp())
+            train(model, torch.optim.Adam(model.parameters()))
+            with SummaryWriter("logs") as writer:
+                writer.add_scalar("loss", rank, 4)
+            torch.distributed.destroy_process_group()
+
+        if __name__ == "__main__":
+            import os
+            torch.multiprocessing.spawn(work, (f"file://{os.getcwd()}/store",), nprocs=2)
+    """)
+    assert set(stepscope.load(job.output).stats()["rank"]) == {0, 1}
+    assert points(job.output) == [(4, 0)]
+    assert points(job.output, "rank-1/loss") == [(4, 1)]
+
+
+def test_a_script_that_records_for_itself_is_recorded_once(run):
+    job = run("""
+        import stepscope
+
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        with stepscope.start() as recorder:
+            recorder.watch(model, optimizer)
+            train(model, optimizer)
+    """)
+    assert (
+        len(
+            list(
+                stepscope.load(job.output).stats().query("tag == '0.weight' and step == 0")["role"]
+            )
+        )
+        == 2
+    )
+    assert stepscope.load(job.output).status == "finished"
+    assert not any("run-2" in line for line in job.logs())
