@@ -111,7 +111,7 @@ def test_a_running_job_is_visible_and_another_process_can_stop_it(backend, write
     assert not any(is_alive(int(pid)) for pid in pids)
 
 
-def test_attaching_to_no_job_says_so(backend, request):
+def test_attaching_to_no_job_says_so(backend):
     where = f"@{backend.options['address']}" if backend.name == "ray" else ""
     with pytest.raises(NotFoundError, match="nonesuch"):
         stepscope.Job.attach(f"{backend.name}:nonesuch{where}")

@@ -43,7 +43,7 @@ def test_mnist_on_two_ranks_shows_each_point_once(where, request, tmp_path):
     assert [step for step, _ in losses] == list(range(STEPS))
     assert points(uri, "test/accuracy")[-1][1] > 0.65
     assert set(stepscope.read_scalars(uri, history="all")["run"]) == {"."}
-    assert set(stepscope.load(uri).stats()["rank"]) == {0, 1}
+    assert stepscope.load(uri).stats(rank=1)["step"].max() == STEPS - 1
     assert [each for each in stepscope.check(uri) if each.severity != "info"] == []
 
     stepscope.sync(uri, tmp_path / "copy")

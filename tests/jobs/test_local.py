@@ -1,5 +1,7 @@
+import ast
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,9 +12,10 @@ import psutil
 import pytest
 
 import stepscope
-from stepscope.jobs import history
+from stepscope.jobs import bundle, history
 from stepscope.jobs.inside import processes
-from tests.helpers import cli, get, log_all, points, wait_until
+from stepscope.jobs.spec import LAUNCHER, Spec
+from tests.helpers import cli, get, log_all, points, run_script, wait_until
 from tests.jobs.test_contract import is_alive
 
 WAITS = """
@@ -46,6 +49,13 @@ def test_it_survives_its_terminal_and_ctrl_c_only_detaches_a_later_follower(writ
     assert process.returncode == 130
     assert json.loads(cli("job", "status", job_id, "--json").stdout)["state"] == "running"
     assert is_alive(pid)
+
+
+def test_sigterm_for_the_command_stops_its_job(write):
+    process, pid = following("run", write("train.py", WAITS))
+    process.terminate()
+    assert "The job stopped" in process.communicate()[1]
+    assert not is_alive(pid)
 
 
 def test_ctrl_c_reaches_the_script_that_this_command_started(write):
@@ -145,6 +155,19 @@ def test_requirements_go_in_a_layer_of_the_jobs_own(write, project):
     assert find_spec("tiny_helper") is None
     job = stepscope.Job("train.py", requirements=["./absent.whl"]).submit(wait=False)
     assert job.wait().reason.startswith("pip could not install the requirements.")
+
+
+@pytest.mark.parametrize("is_managed", [True, False])
+def test_on_an_old_python_only_a_sagemaker_script_runs(write, project, is_managed):
+    for path in "bootstrap.py", "site/sitecustomize.py":
+        ast.parse((bundle.PACKAGE / "jobs" / "inside" / path).read_text(), feature_version=(3, 7))
+    write("source/train.py", "import sys; print('ran', sys.argv[1:])")
+    spec = Spec(name="a", entry="train.py", args=["-a"], is_managed=is_managed)
+    (project / "job.json").write_bytes(spec.encode())
+    shutil.copy(bundle.launcher_files(spec)[LAUNCHER], LAUNCHER)
+    result = run_script("import stepscope_job as job; job.OLDEST_PYTHON = (4,); job.main()", "-b")
+    assert "needs Python 3.11" in result.stdout + result.stderr
+    assert ("ran ['-a', '-b']" in result.stdout) == is_managed == (result.returncode == 0)
 
 
 def test_unnamed_runs_go_where_a_sagemaker_container_says(tmp_path, monkeypatch, write):

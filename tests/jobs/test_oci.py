@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import pytest
@@ -41,14 +42,17 @@ def test_the_request_survives_the_sdks_own_models(oci, write):
         assert client.base_client.sanitize_for_serialization(model) == each
 
 
-def test_a_git_repository_runs_at_its_ref(oci, write, project):
-    write("repo/src/train.py", "import os; print('first', os.listdir())")
+def test_a_git_repository_runs_at_its_ref_with_its_requirements(oci, write, project):
+    write("repo/src/train.py", "import os; print('first', sorted(os.listdir()))")
+    write("repo/requirements.txt", "numpy\nstepscope[oci]")  # met by the copy that the job brings
     commit(project / "repo")
     subprocess.run(["git", "tag", "v1"], cwd="repo", check=True)
     write("repo/src/train.py", "print('second')")
     commit(project / "repo")
     job = oci.job("src/train.py", git="repo", ref="v1").submit()
-    assert "first ['src']" in job.logs()
+    log = "\n".join(job.logs())
+    assert "first ['requirements.txt', 'src']" in log
+    assert re.search(r"already satisfied: stepscope\S* in \S+/lib ", log)
 
 
 def test_a_job_whose_upload_is_refused_is_deleted(oci, oci_jobs, write):

@@ -14,9 +14,9 @@ def ray(request):
     return backend_named("ray", request)
 
 
-def test_ranks_on_two_nodes_form_one_group(ray, write):
+def test_ranks_on_two_nodes_form_one_group_and_end_together(ray, write):
     code = """
-        import torch, stepscope
+        import time, torch, stepscope
         from torch import distributed
 
         distributed.init_process_group("gloo")
@@ -25,23 +25,15 @@ def test_ranks_on_two_nodes_form_one_group(ray, write):
         with stepscope.start() as recorder:
             recorder.log({"total": total})
         print("rank", distributed.get_rank(), "of", distributed.get_world_size())
-        distributed.destroy_process_group()
-    """
-    job = ray.job(write("train.py", code), nodes=2).submit()
-    assert {"rank 0 of 2", "[node 1] rank 1 of 2"} <= set(job.logs())
-    assert points(job.output, "total") == [(0, 3)]
-
-
-def test_one_node_that_fails_ends_the_other(ray, write):
-    code = """
-        import os, time
-
-        if os.environ["RANK"] == "1":
+        distributed.barrier()
+        if distributed.get_rank() == 1:
             raise KeyError("shard")
         time.sleep(600)
     """
-    status = ray.job(write("train.py", code), nodes=2).submit(wait=False).wait(240)
-    assert (status.state, status.reason) == ("failed", "KeyError: 'shard'")
+    job = ray.job(write("train.py", code), nodes=2).submit(wait=False)
+    assert str(job.wait(300)) == "failed with exit code 1: KeyError: 'shard'"
+    assert {"rank 0 of 2", "[node 1] rank 1 of 2"} <= set(job.logs())
+    assert points(job.output, "total") == [(0, 3)]
 
 
 def test_a_job_that_does_not_fit_says_what_it_lacks(ray, write):

@@ -106,7 +106,8 @@ def test_the_role_and_the_bucket_are_found_by_default(job, sagemaker, monkeypatc
     (name,) = sagemaker.jobs
     assert submitted.output == f"s3://{bucket}/{name}/tensorboard-output"
     body = sagemaker.s3.get_object(Bucket=bucket, Key=f"{name}/source/sourcedir.tar.gz")["Body"]
-    assert "source/train.py" in tarfile.open(fileobj=io.BytesIO(body.read())).getnames()
+    with tarfile.open(fileobj=io.BytesIO(body.read())) as archive:
+        assert "source/train.py" in archive.getnames()
     submitted.stop()
 
 

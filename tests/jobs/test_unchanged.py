@@ -79,7 +79,7 @@ def test_it_is_recorded_as_by_hand_and_trains_as_without(run, project):
     # Had the scaler been missed, the step that it skipped would be lost, or be an alarm.
     assert weights(job.output)["0.weight"] == list(range(20))
     assert problems(job.output) == []
-    outputs = stepscope.load(job.output).stats().query("role == 'activation' and step == 0")
+    outputs = stepscope.load(job.output).stats().query("role == 'output' and step == 0")
     assert {"0", "1", "2"} <= set(outputs["layer"])
     alone = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True)
     assert alone.stdout.strip() in job.logs()
@@ -93,7 +93,8 @@ def test_a_fault_is_found_while_it_trains(run):
         model[2].weight.data[0, 0] = float("nan")
         train(model, optimizer)
     """)
-    assert [(each.rule, each.step) for each in problems(job.output)][0] == ("non_finite", 5)
+    first = problems(job.output)[0]
+    assert (first.rule, first.step, first.layer) == ("non_finite", 5, "2")
     assert any("non_finite" in line for line in job.logs())
 
 
@@ -108,7 +109,7 @@ def test_the_model_is_found_by_its_parts_and_later_ones_are_left(run):
         train(second, torch.optim.Adam(second.parameters()))
     """)
     names = ["body.bias", "body.weight", "head.bias", "head.weight"]
-    assert weights(job.output) == dict.fromkeys(names, list(range(10)))
+    assert weights(job.output) == {name: list(range(10)) for name in names}
     assert "later models" in not_measured(job.output)
 
 
@@ -138,28 +139,24 @@ def test_ranks_that_the_script_spawns_are_recorded_and_kept_apart(run):
             import os
             torch.multiprocessing.spawn(work, (f"file://{os.getcwd()}/store",), nprocs=2)
     """)
-    assert set(stepscope.load(job.output).stats()["rank"]) == {0, 1}
+    assert set(stepscope.load(job.output).stats(rank=1)["step"]) == set(range(5))
     assert points(job.output) == [(4, 0)]
     assert points(job.output, "rank-1/loss") == [(4, 1)]
 
 
-def test_a_script_that_records_for_itself_is_recorded_once(run):
-    job = run("""
+@pytest.mark.parametrize("before", ["", "train(model, optimizer, 2)"])
+def test_a_script_that_records_for_itself_takes_over(run, before):
+    job = run(f"""
         import stepscope
 
         model = mlp()
         optimizer = torch.optim.Adam(model.parameters())
+        {before}
         with stepscope.start() as recorder:
             recorder.watch(model, optimizer)
             train(model, optimizer)
     """)
-    assert (
-        len(
-            list(
-                stepscope.load(job.output).stats().query("tag == '0.weight' and step == 0")["role"]
-            )
-        )
-        == 2
-    )
-    assert stepscope.load(job.output).status == "finished"
-    assert not any("run-2" in line for line in job.logs())
+    found = weights(job.output)["0.weight"]
+    assert found == list(range(2 if before else 5))
+    if before:
+        assert weights(f"{job.output}/run-2")["0.weight"] == list(range(5))

@@ -1,11 +1,14 @@
 """``stepscope run``."""
 
+import shlex
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stepscope.cli.output import complain, print_json
+from stepscope.notices import notify
 
 if TYPE_CHECKING:
     from stepscope.jobs.job import Job
@@ -77,10 +80,15 @@ def run(
     )
     if dry_run:
         print_json(job.dry_run())
-    elif wait:
-        follow(job.submit(wait=False))
-    else:
-        print(job.submit(wait=False).id)
+        return
+    job.submit(wait=False)
+    notify(f"to watch it: {shlex.join(['stepscope', 'serve', job.output or ''])}")
+    if not wait:
+        print(job.id)
+        return
+    if backend == "local":  # `kill` and `timeout` mean the job. A closed terminal sends SIGHUP.
+        signal.signal(signal.SIGTERM, lambda *_: job.stop(wait=False))
+    follow(job)
 
 
 def follow(job: "Job") -> None:
@@ -90,7 +98,8 @@ def follow(job: "Job") -> None:
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
     if status.state != "succeeded":
-        complain(f"The job {status}")
+        if not (status.exit_code and job.id.startswith("local:")):  # or the log has just said so
+            complain(f"The job {status}")
         raise typer.Exit(status.exit_code or 1)
 
 

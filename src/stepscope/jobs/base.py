@@ -31,7 +31,7 @@ class Backend(ABC):
 
     @classmethod
     def configured(cls, options: Mapping[str, Any]) -> Self:
-        hints = get_type_hints(cls).items()
+        hints = get_type_hints(cls, include_extras=True).items()
         known = {name: kind for name, kind in hints if get_origin(kind) is not ClassVar}
         values = {}
         for name, value in options.items():

@@ -11,7 +11,7 @@ from stepscope.errors import ConfigError, NotFoundError, StorageError, describe
 from stepscope.jobs.ignoring import walk
 from stepscope.notices import notify
 from stepscope.storage.local import reason
-from stepscope.storage.uris import is_remote, open_store
+from stepscope.storage.uris import is_remote, open_parent
 
 MAX_BYTES = 256 << 20
 MAX_FILES = 50_000
@@ -50,8 +50,8 @@ def download(url: str, folder: Path) -> None:
         except OSError as error:
             raise StorageError(f"Cannot download {url}: {describe(error)}.") from None
     else:
-        parent, _, name = url.rpartition("/")
-        data = open_store(parent).read(name, 0, MAX_BYTES + 1)
+        store, name = open_parent(url)
+        data = store.read(name, 0, MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ConfigError(f"Cannot download {url}: it is larger than {MAX_BYTES >> 20} MiB.")
     (folder / file_name(url)).write_bytes(data)

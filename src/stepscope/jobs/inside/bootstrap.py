@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 HOME = Path(__file__).resolve().parent
+LAYER = HOME / "venv"
+LAYER_PACKAGES = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": LAYER}))
 OLDEST_PYTHON = (3, 11)
 
 
@@ -63,14 +65,16 @@ def numbers(version: str) -> list[int]:
 
 def install(wanted: list[str]) -> str:
     """Into a layer over this environment, which other jobs may share, and so stays as it is."""
-    layer = HOME / "venv"
-    python = str(layer / "bin" / "python")
+    python = str(LAYER / "bin" / "python")
+    # SageMaker puts the environment's own packages on this path, where they would hide newer ones.
+    prepend("PYTHONPATH", LAYER_PACKAGES)
+    prepend("PATH", LAYER / "bin")
     for number in signal.SIGINT, signal.SIGTERM:  # so that pip is killed too
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with (HOME / "install.lock").open("a") as lock:  # a service may start several ranks here
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (layer / "done").exists():
-            make_layer(layer)
+        if not (LAYER / "done").exists():
+            make_layer()
             print(f"stepscope: installing {' '.join(wanted)}", flush=True)
             pip = [python, "-m", "pip", "install", "--disable-pip-version-check"]
             result = subprocess.run([*pip, *pins(), *wanted], stderr=subprocess.PIPE, text=True)
@@ -78,17 +82,15 @@ def install(wanted: list[str]) -> str:
             if result.returncode:
                 errors = re.findall(r"(?im)^error: (.*)", result.stderr) or [result.stderr[-300:]]
                 fail(f"pip could not install the requirements. {' '.join(errors[0].split())}")
-            (layer / "done").touch()
-    prepend("PATH", layer / "bin")
+            (LAYER / "done").touch()
     return python
 
 
-def make_layer(layer: Path) -> None:
-    venv.create(layer, symlinks=True, clear=True)
+def make_layer() -> None:
+    venv.create(LAYER, symlinks=True, clear=True)
     below = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
-    own = sysconfig.get_path("purelib", "posix_prefix", {"base": layer, "platbase": layer})
     lines = [f"import site; site.addsitedir({folder!r})\n" for folder in below]
-    Path(own, "below.pth").write_text("".join(lines))
+    (LAYER_PACKAGES / "below.pth").write_text("".join(lines))
 
 
 def pins() -> list[str]:
@@ -100,7 +102,9 @@ def pins() -> list[str]:
 
 
 def prepend(variable: str, folder: Path) -> None:
-    os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+    """Empty entries are dropped. They would mean the working folder, which is the user's."""
+    folders = [str(folder), *os.environ.get(variable, "").split(os.pathsep)]
+    os.environ[variable] = os.pathsep.join(filter(None, folders))
 
 
 def fail(reason: str) -> NoReturn:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -37,18 +37,19 @@ class Node:
     def run(self) -> int:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, self._asked_to_stop)
-        code, reason = 0, None
+        spec, code, reason = self._spec, 0, None
         try:
-            with ExitStack() as stack:
-                self._output = output = self._open_output()
-                if not self._spec.is_local:
-                    stack.enter_context(mirroring(self._home, self._spec.exclude, output))
+            self._output = output = self._open_output()
+            with nullcontext() if spec.is_local else mirroring(self._home, spec.exclude, output):
                 code = self._supervise(output)
                 reason = self._reason(code) if code else None
                 if not isinstance(output, LocalStore):  # a killed rank leaves its spool
                     persist(lambda: deliver_abandoned(output))
         except StepscopeError as error:
-            code, reason = code or 1, f"{reason or ''} {error}"
+            if code or self._signal:  # then this is not what the job is reported to have died of
+                notify(error)
+            else:
+                code, reason = 1, str(error)
         self._report(code, reason)
         return 128 + self._signal if self._signal else code
 
@@ -99,14 +100,16 @@ class Node:
         return [*torchrun, *options, "--", *script]
 
     def _environment(self, output: Store) -> dict[str, str]:
-        paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+        mirrored = "" if self._spec.is_local else str(Path.cwd())
+        # As each service would have it, a remote script can import from its source's root.
+        paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH"), mirrored]
         return os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "STEPSCOPE_RUN": output.uri,
             "STEPSCOPE_JOB": str(self._home),
             "STEPSCOPE_ENTRY": self._spec.entry,
             "STEPSCOPE_RECORD": "1" if self._spec.record else "",
-            "STEPSCOPE_MIRRORED": "" if self._spec.is_local else str(Path.cwd()),
+            "STEPSCOPE_MIRRORED": mirrored,
             processes.MARK: self._mark,
         }
 
@@ -120,8 +123,6 @@ class Node:
         return None
 
     def _report(self, code: int, reason: str | None) -> None:
-        if self._signal and code == 1 and reason:
-            notify(reason.strip())
         message = STOPPED if self._signal else exit_message(code, reason)
         line, has_failed = f"stepscope: {message}".encode(), code and not self._signal
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """``check``, spread over a Ray cluster. The logdir is listed once, here, and read there."""
 
 import json
+import math
 import os
 import sys
 from collections import defaultdict
@@ -20,9 +21,12 @@ from stepscope.jobs.ray.backend import Ray
 from stepscope.jobs.spec import SOURCE, Spec, exit_message
 from stepscope.notices import notify
 from stepscope.read import splits
+from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
 from stepscope.records import Finding
+from stepscope.rules.diagnosis import of_run
 from stepscope.storage.local import LocalStore
+from stepscope.storage.parallel import WIDTH, in_parallel
 from stepscope.storage.store import Entry, Store
 from stepscope.storage.uris import Uri, open_store
 
@@ -41,7 +45,7 @@ def check_on_ray(uri: Uri, address: str, config: Path | None) -> list[Finding]:
     spec = Spec(name=f"check-{os.urandom(6).hex()}", entry="", output=place, module=__name__)
     launch = Launch(spec, files={**files, "families.json": json.dumps(families).encode()})
     request = backend.request(launch)
-    request["entrypoint"] += f" --spread={len(families)}"
+    request["entrypoint"] += f" --spread={math.ceil(len(families) / WIDTH)}"
     key = backend.submit(launch, request)
     try:
         log = "".join(backend.logs(key, follow=True))
@@ -56,7 +60,9 @@ def check_on_ray(uri: Uri, address: str, config: Path | None) -> list[Finding]:
         raise StepscopeError(
             f"Cannot check {store.uri}: the log of the Ray job {key} is not whole."
         )
-    findings = (finding_from(each) for number in sorted(results) for each in results[number])
+    findings = (
+        of_run(finding_from(each), each["run"]) for rows in results.values() for each in rows
+    )
     return sorted(findings, key=lambda finding: finding.run or "")
 
 
@@ -111,13 +117,18 @@ def _check_share(home: Path, number: int, shares: int) -> Iterator[tuple[int, An
     if isinstance(store, LocalStore) and not store.root.is_dir():
         raise NotFoundError(f"A node has no folder {store.uri}. Use a bucket, or a shared folder.")
     chosen, families = resolve_rules(None), json.loads((home / "families.json").read_bytes())
-    for index in range(number, len(families), shares):
+
+    def read(index: int) -> list[RunContents]:
         logdir = Logdir(_Listed(store, {path: Entry(*e) for path, e in families[index].items()}))
         logdir.refresh()
-        yield (
-            index,
-            [plain(each) for run in logdir.require_runs() for each in diagnose(run, chosen)],
-        )
+        for run in (runs := logdir.require_runs()):
+            run.prepare()
+        return runs
+
+    own = range(number, len(families), shares)
+    for few in (own[start : start + WIDTH] for start in range(0, len(own), WIDTH)):
+        for index, runs in zip(few, in_parallel(read, few), strict=True):
+            yield index, [plain(finding) for run in runs for finding in diagnose(run, chosen)]
 
 
 if __name__ == "__main__":

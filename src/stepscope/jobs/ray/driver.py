@@ -120,8 +120,8 @@ def run_share(number: int, shares: int) -> tuple[int, str]:
 
 
 def spread(most: int) -> int:
-    """Run the launcher once for each share of some work, with twice as many shares as CPUs."""
-    shares = max(min(most, 2 * int(ray.cluster_resources().get("CPU", 0))), 1)
+    """Run the launcher once for each share of some work. There is one for each CPU."""
+    shares = max(min(most, int(ray.cluster_resources().get("CPU", 0))), 1)
     task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(run_share)
     for result in [task.remote(number, shares) for number in range(shares)]:
         code, text = ray.get(result)
