@@ -37,6 +37,7 @@ def following(*args):
     return process, int(next(line for line in process.stdout if line.startswith("pid"))[4:])
 
 
+@pytest.mark.slow
 def test_it_survives_its_terminal_and_ctrl_c_only_detaches_a_later_follower(write):
     process, pid = following("run", write("train.py", WAITS))
     os.killpg(process.pid, signal.SIGHUP)
@@ -66,6 +67,7 @@ def test_ctrl_c_reaches_the_script_that_this_command_started(write):
     assert not is_alive(pid)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("supervisor_dies", [False, True])
 def test_stop_ends_even_a_daemon_that_ignores_sigterm(write, monkeypatch, supervisor_dies):
     monkeypatch.setattr(processes, "_PATIENCE", 0.5)

@@ -74,6 +74,7 @@ def test_the_request_is_the_one_that_the_sdk_builds(name, job, shared_data):
         ({"profiler_interval_ms": 300}, "must be one of"),
         ({"env": {"LONG": "x" * 513}}, "LONG is longer than the 512"),
         ({"framework_version": "9.0"}, "Give python_version"),
+        ({"distribution": "smdistributed"}, "up to 2.2"),
         ({"instance": "ml.g5.xlarge"}, "Did you mean 'instance_type'"),
     ],
 )

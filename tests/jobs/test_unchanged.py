@@ -113,6 +113,20 @@ def test_the_model_is_found_by_its_parts_and_later_ones_are_left(run):
     assert "later models" in not_measured(job.output)
 
 
+def test_the_halves_of_a_gan_share_their_steps(run):
+    job = run("""
+        critic, maker = mlp(), nn.Linear(8, 8)
+        optimizers = [torch.optim.Adam(each.parameters()) for each in (maker, critic)]
+        for _ in range(5):
+            train(critic, optimizers[1], 1)
+            train(lambda inputs: critic(maker(inputs)), optimizers[0], 1)
+    """)
+    found = weights(job.output)
+    assert found["0.weight"] == list(range(5))
+    assert len(found["Linear.weight"]) == 5
+    assert "layers' outputs" not in not_measured(job.output)
+
+
 def test_a_compiled_model_goes_on_from_its_checkpoints_step(run):
     job = run("""
         model = mlp()

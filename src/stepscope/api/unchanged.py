@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -87,8 +87,9 @@ class Tee:
         inside = _relative(logdir, self._output)
         self._folder = _folder_for(logdir, self._rank) if inside is None else inside
         mirrored = os.environ.get("STEPSCOPE_MIRRORED")
+        self._open_own = partial(original, logdir, *args, **options)
         if inside is None and not (mirrored and _relative(logdir, mirrored) is not None):
-            self._own = original(logdir, *args, **options)
+            self._own = self._open_own()
         else:  # its own file would reach the run as well, and show each point twice
             self._own = None
             if not is_remote(logdir):
@@ -106,6 +107,9 @@ class Tee:
             except Exception as error:
                 self._is_on = False
                 session().miss(f"the events for {self._logdir}", describe(error))
+                if self._own is None:
+                    self._own = self._open_own()
+                    self._own.add_event(event)
 
     def flush(self) -> None:
         for writer in filter(None, [self._own, self._copy]):

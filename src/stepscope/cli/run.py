@@ -82,7 +82,7 @@ def run(
         print_json(job.dry_run())
         return
     job.submit(wait=False)
-    notify(f"to watch it: {shlex.join(['stepscope', 'serve', job.output or ''])}")
+    notify(f"once it trains, watch it with: {shlex.join(['stepscope', 'serve', job.output or ''])}")
     if not wait:
         print(job.id)
         return

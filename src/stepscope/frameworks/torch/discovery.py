@@ -85,7 +85,12 @@ class Discovery:
     def _first_step(self, optimizer: Optimizer) -> None:
         if not self._waiting[optimizer] and (model := _model_of(_held(optimizer))) is not None:
             self._found(model, optimizer)
-        self._waiting.pop(optimizer, None)
+        del self._waiting[optimizer]
+        # A GAN's other half may not have run yet. Found later, it would pass for a new stage.
+        for other, found in [] if self._has_stepped else list(self._waiting.items()):
+            is_apart = not any(_held(other) & _held(each) for _, each in self._watched)
+            if not found and is_apart and (model := _model_of(_held(other))) is not None:
+                self._found(model, other)
         self._has_stepped = bool(self._watched)
         self._stop_listening()
 

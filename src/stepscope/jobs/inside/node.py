@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from stepscope.api.outboxes import is_disabled
 from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.jobs.inside import processes
 from stepscope.jobs.inside.mirroring import mirroring
@@ -108,7 +109,7 @@ class Node:
             "STEPSCOPE_RUN": output.uri,
             "STEPSCOPE_JOB": str(self._home),
             "STEPSCOPE_ENTRY": self._spec.entry,
-            "STEPSCOPE_RECORD": "1" if self._spec.record else "",
+            "STEPSCOPE_RECORD": "1" if self._spec.record and not is_disabled() else "",
             "STEPSCOPE_MIRRORED": mirrored,
             processes.MARK: self._mark,
         }

@@ -103,6 +103,11 @@ def _distribution(spec: Spec, options: Options) -> dict[str, Any]:
     is_distributed = spec.nodes > 1 or (spec.processes or 1) > 1
     parameters: dict[str, Any] = {"sagemaker_instance_type": options.instance_type}
     if options.distribution == "smdistributed":
+        if not (options.image or re.match(r"1\.|2\.[012]\b", options.framework_version or "")):
+            raise ConfigError(
+                "smdistributed needs a framework_version up to 2.2, or an image that has it. "
+                "With a later PyTorch, use torchrun."
+            )
         parameters["sagemaker_distributed_dataparallel_enabled"] = True
         parameters["sagemaker_distributed_dataparallel_custom_mpi_options"] = ""
     elif options.distribution or (is_distributed and options.framework == "pytorch"):
