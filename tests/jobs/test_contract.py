@@ -53,9 +53,9 @@ def test_a_job_succeeds_and_its_log_is_complete_and_in_order(backend, write, cap
     if backend.name != "local":
         assert not has_secret
         assert package.endswith("/lib/stepscope/__init__.py")
+        assert job.id.partition(":")[2].partition("@")[0] in attached.url()
     assert points(attached.output) == [(0, 3), (1, 2), (2, 1)]
     assert attached.stop().state == "succeeded"
-    assert attached.url().startswith("http")
 
 
 def test_a_failure_has_its_reason_and_keeps_its_output(backend, write):

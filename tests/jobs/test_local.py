@@ -123,13 +123,18 @@ def test_an_output_that_cannot_be_written_fails_before_the_script_runs(write):
     assert "ran" not in job.logs()
 
 
+@pytest.mark.slow
 def test_its_url_is_a_dashboard_of_its_run(write):
     job = stepscope.Job(write("train.py")).submit()
     log_all(job.output, [2, 1])
-    assert get(f"{job.url()}api/v1/figures/scalars", run=".", tag="loss")[1]["data"][0]["y"] == [
-        2,
-        1,
-    ]
+    command = [sys.executable, "-m", "stepscope", "job", "url", job.id]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().strip()
+            _, figure = get(f"{url}api/v1/figures/scalars", run=".", tag="loss")
+        finally:
+            server.kill()
+    assert figure["data"][0]["y"] == [2, 1]
 
 
 @pytest.mark.slow
