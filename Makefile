@@ -11,6 +11,7 @@ OLDEST := $(VENV)/oldest
 NEWEST := $(VENV)/newest
 QUICK := --numprocesses 2 -m "not ($(HEAVY) or cloud)"
 CORE_TOOLS := hypothesis pytest pytest-xdist safetensors
+NEED_MNIST := test -d /usr/share/datasets/fashion-mnist || .ci/need dataset-fashion-mnist
 
 .PHONY: demo test test-all test-heavy test-cloud test-frameworks test-versions lint format bench
 
@@ -24,11 +25,13 @@ test-all: test test-heavy test-cloud test-frameworks test-versions
 
 test-heavy: $(VENV)/.all
 	@.ci/need chromium "$$CHROMIUM" chromium chromium-browser google-chrome
+	@$(NEED_MNIST)
 	$(PYTEST) -m "$(HEAVY)" $(ARGS)
 
-test-cloud: $(VENV)/.all $(VENV)/.azurite
+test-cloud: $(VENV)/.all $(VENV)/.azurite $(FRAMEWORKS)/.all
 	@.ci/need iproute2 ip
-	.ci/isolated $(PYTEST) -m cloud $(ARGS)
+	@$(NEED_MNIST)
+	.ci/isolated $(PYTEST) --dist loadgroup -m cloud $(ARGS)
 
 test-frameworks: $(FRAMEWORKS)/.all
 	$(FRAMEWORKS)/bin/python -m pytest --numprocesses 2 tests/integrations $(ARGS)

@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Collection",
     "Finding",
+    "Job",
     "Recorder",
     "Rule",
     "Run",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from stepscope.api.tracing import read_trace, read_traces
     from stepscope.errors import StepscopeError, StopTraining
     from stepscope.frameworks.arrays import norms
+    from stepscope.jobs.job import Job
     from stepscope.read.run import Run
     from stepscope.read.traces import Trace, Traces
     from stepscope.record.collection import Collection
@@ -58,6 +60,7 @@ else:
     _HOMES = {
         "Collection": "record.collection",
         "Finding": "records",
+        "Job": "jobs.job",
         "Recorder": "record.recorder",
         "Rule": "rules",
         "Run": "read.run",

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 
 import psutil
 
+from stepscope.api.assigned import assigned_run
 from stepscope.api.attempts import next_attempt
 from stepscope.api.configuring import Rules, resolve_rules
 from stepscope.api.outboxes import deliver_leftovers, is_disabled, with_outbox
@@ -51,7 +52,7 @@ def start(
     """Begin recording a run, or a new attempt at an existing one.
 
     Args:
-        uri: A folder, or any fsspec URI. By default a new one in ``runs/``.
+        uri: A folder, or any fsspec URI. By default the job's output, or a new one in ``runs/``.
         config: The job's settings: a mapping, a dataclass or an ``argparse.Namespace``.
         step: The step to count from, as after loading a checkpoint. What earlier attempts
             wrote from that step on is hidden, never deleted.
@@ -80,7 +81,7 @@ def start(
     resolve_profile(profile)  # refuse it before anything is written
     rank = this_rank()
     logs = "all" in choices("choice of ranks", [ranks], ("one", "all")) or rank.number == 0
-    store = open_for_reading(_new_run_path(rank) if uri is None else uri)
+    store = open_for_reading((assigned_run(rank) or _new_run_path(rank)) if uri is None else uri)
     deliver_leftovers(store)
     attempt, now = next_attempt(store, rank, step, resume), time.time()
     manifest = Manifest(

@@ -13,11 +13,13 @@ from stepscope import __version__
 from stepscope.cli.check import check
 from stepscope.cli.demo import demo
 from stepscope.cli.export import export
+from stepscope.cli.job import job
 from stepscope.cli.ls import ls
 from stepscope.cli.output import BAD_INPUT, complain
 from stepscope.cli.profile import profile
 from stepscope.cli.replay import replay
 from stepscope.cli.report import report
+from stepscope.cli.run import run
 from stepscope.cli.serve import serve
 from stepscope.cli.sync import sync
 from stepscope.errors import StepscopeError
@@ -25,6 +27,9 @@ from stepscope.errors import StepscopeError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in demo, serve, check, report, profile, replay, ls, export, sync:
     app.command()(command)
+# What follows the script belongs to the script.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.add_typer(job)
 
 
 def _print_version(asked: bool) -> None:

@@ -112,6 +112,16 @@ class Writer:
         if not self._worker.put(pending, (records + 2) * RECORD_BYTES):
             self.gaps.report("some steps", "the disk or a rule stopped answering")
 
+    def submit_events(self, frames: bytes) -> None:
+        """Queue framed events that another library has encoded. No rule sees them."""
+
+        def append() -> tuple[()]:
+            if self.logs and self._outbox.unwritten < MAX_UNWRITTEN:
+                self._events.unwritten += frames
+            return ()
+
+        self.submit(append, len(frames) // RECORD_BYTES)
+
     def flush(self) -> None:
         self._tensors.flush()
         self._worker.flush()

@@ -84,23 +84,23 @@ def _setting(rule: type[Rule], parameter: inspect.Parameter, value: object) -> o
     if rule.__module__.startswith("stepscope.") and kind in (int, float) and default >= 0:
         kind = Annotated[kind, Between(min(default, 1) if kind is int else 0)]
     try:
-        return _convert(value, kind)
+        return convert(value, kind)
     except ValueError as wanted:
         raise ConfigError(
             f"{rule.name}.{parameter.name} must be {wanted}, not {value!r}."
         ) from None
 
 
-def _convert(value: Any, kind: Any) -> Any:
+def convert(value: Any, kind: Any) -> Any:
     """Raises a ``ValueError`` that says what the value should have been."""
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if origin is Annotated:
-        return _bounded(_convert(value, arguments[0]), arguments[1])
+        return _bounded(convert(value, arguments[0]), arguments[1])
     if origin in (Union, UnionType):
         return _one_of(value, arguments)
     if origin in (tuple, list, Sequence):
         items = value if isinstance(value, list | tuple | range) else [value]
-        converted = [_convert(item, arguments[0] if arguments else Any) for item in items]
+        converted = [convert(item, arguments[0] if arguments else Any) for item in items]
         return converted if origin is list else tuple(converted)
     if origin is Literal and value not in arguments:
         raise ValueError(" or ".join(map(repr, arguments)))
@@ -113,7 +113,7 @@ def _one_of(value: object, kinds: tuple[Any, ...]) -> object:
     wanted = []
     for kind in (each for each in kinds if each is not NoneType):
         try:
-            return _convert(value, kind)
+            return convert(value, kind)
         except ValueError as error:
             wanted.append(str(error))
     raise ValueError(" or ".join(wanted))

@@ -39,6 +39,11 @@ def close_timeout() -> float:
     return _number("STEPSCOPE_CLOSE_TIMEOUT", 30)
 
 
+def stop_grace() -> float:
+    """How long a job has between SIGTERM and SIGKILL, in seconds."""
+    return _number("STEPSCOPE_STOP_GRACE", 30)
+
+
 def _folder(name: str, default: Path) -> Path:
     return Path(os.environ.get(name) or default).expanduser().absolute()
 

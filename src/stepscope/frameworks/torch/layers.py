@@ -23,7 +23,7 @@ from stepscope.frameworks.torch.phases import Phases
 from stepscope.record import process
 from stepscope.record.clock import StepClock
 
-_COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
+COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
 class PassListener(Listener, Protocol):
@@ -53,7 +53,7 @@ class LayerHooks:
         self._current = _Current()
         self._pid = process.pid
         # A compiled module warns that global hooks see its wrapper too. These expect to.
-        warnings.filterwarnings("ignore", _COMPILE_WARNING, UserWarning)
+        warnings.filterwarnings("ignore", COMPILE_WARNING, UserWarning)
         self._filter = warnings.filters[0]
         self._handles = [
             global_hooks.register_module_forward_pre_hook(self._before),
