@@ -10,16 +10,18 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
-from stepscope.errors import NotFoundError, RefusedError, StorageError, describe
+from stepscope.errors import RefusedError
 from stepscope.notices import notify
 from stepscope.record import lifetime
 from stepscope.storage import settings
 from stepscope.storage.copying import Copier
+from stepscope.storage.follower import Follower
 from stepscope.storage.local import LocalStore
 from stepscope.storage.retries import persist
 from stepscope.storage.spool import Spool
 from stepscope.storage.store import Store
 from stepscope.storage.uris import Uri, open_store
+from stepscope.vertex import Upload, names, upload
 
 FOLLOW_INTERVAL = 2.0
 
@@ -33,15 +35,14 @@ class Sync:
         self._lock = threading.Lock()
         self._planned = 0
         self._on_progress: Callable[[], None] = lambda: None
-        self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._thread: Follower | None = None
 
     def close(self) -> None:
         """Stop following, after one last pass. It waits as long as a recorder's ``close`` does."""
         if thread := self._thread:
             self._thread = None
             self._cancel_exit()
-            self._stopping.set()
+            thread.stopping.set()
             thread.join(settings.close_timeout())
             if thread.is_alive():
                 notify("sync had not finished in time. Run it again to copy the rest.")
@@ -80,36 +81,31 @@ class Sync:
             notify(f"leaving {spool.folder} to the job that is still writing it.")
 
     def _follow(self, copier: Copier) -> None:
-        def run() -> None:
-            interval, last = min(FOLLOW_INTERVAL, longest), False
-            pause, failing = 0.0, False
-            while not last:
-                last = self._stopping.wait(pause)
-                try:
-                    step = partial(self._copy, copier, thrifty=not last)
-                    persist(step) if last else step()
-                    pause, failing = interval, False
-                except NotFoundError:
-                    pause = interval  # the job has not written anything yet
-                except Exception as error:
-                    if last or not failing:
-                        why = str(error) if isinstance(error, StorageError) else describe(error)
-                        notify(f"{why} {'Run sync again to finish.' if last else 'Retrying.'}")
-                    pause, failing = min(max(2 * pause, interval), longest), True
+        def make_pass(last: bool) -> None:
+            step = partial(self._copy, copier, thrifty=not last)
+            persist(step) if last else step()
 
-        longest = settings.upload_interval()
-        self._thread = threading.Thread(target=run, name="stepscope-sync", daemon=True)
+        self._thread = Follower("sync", make_pass, FOLLOW_INTERVAL)
         self._thread.start()
         self._cancel_exit = lifetime.at_exit(lambda _: self.close())
 
 
-def sync(source: Uri | None = None, dest: Uri | None = None, *, follow: bool = False) -> Sync:
+def sync(
+    source: Uri | None = None, dest: Uri | None = None, *, follow: bool = False
+) -> Sync | Upload:
     """Copy what ``dest`` lacks of the logdir at ``source``. Nothing is ever deleted.
 
     With ``follow`` it goes on in the background, and the result is a context manager that makes
     a last pass when it is left. If ``source`` is a spool, it is delivered to the run it was meant
-    for, or to ``dest``. With no arguments, every spool that a dead job left here is.
+    for, or to ``dest``. With no arguments, every spool that a dead job left here is. A ``dest``
+    of the form ``vertex://PROJECT/LOCATION/INSTANCE/EXPERIMENT`` is a Vertex AI TensorBoard.
     """
+    if names.is_uri(source):
+        raise RefusedError(f"Cannot sync from {source}: Vertex AI can only be the destination.")
+    if names.is_uri(dest):
+        if source is None:
+            raise RefusedError(f"Cannot sync to {dest}: name the logdir to upload.")
+        return upload(source, *names.parse_uri(str(dest)), follow=follow)
     result = Sync()
     origin = open_store(settings.spool_folder() if source is None else source)
     spools = list(Spool.find(origin.root)) if isinstance(origin, LocalStore) else []
