@@ -173,7 +173,7 @@ class _Scanner(EventScanner):
             note(values.GRAPH_TAG, values.GRAPHS)
         if event.HasField("tagged_run_metadata"):
             note(event.tagged_run_metadata.tag, "graph_tagged_run_metadata")
-        if not scalars and any(each.field_number == _META_GRAPH for each in UnknownFieldSet(event)):
+        if not scalars and _has_meta_graph(event):
             note("__meta_graph__", "meta_graph")
         for position, value in enumerate(event.summary.value):
             tag = value.tag or value.node_name
@@ -202,6 +202,11 @@ class _Source(Source):
         if taken[0]:
             self._report.advance()
         return taken
+
+
+def _has_meta_graph(event: Any) -> bool:
+    unknown = UnknownFieldSet(event)
+    return any(unknown[index].field_number == _META_GRAPH for index in range(len(unknown)))
 
 
 def _indexed(items: list[Stored], first: int) -> Series:

@@ -20,6 +20,11 @@ T = TypeVar("T")
 TIMEOUT = 30.0
 PAUSE = 0.03
 """Seconds from one request to the next, as Google's own uploader keeps to."""
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # Otherwise, after a long outage, gRPC fails every call for two minutes without trying.
+    ("grpc.max_reconnect_backoff_ms", 4000),
+]
 
 
 class Service:
@@ -93,10 +98,14 @@ def endpoint(location: str) -> str:
 
 
 def _connect(client: Any, location: str) -> Any:
+    transport = client.get_transport_class("grpc")
     if emulator := os.environ.get("STEPSCOPE_VERTEX_EMULATOR_HOST"):
         import grpc
 
-        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-        channel = grpc.insecure_channel(emulator, options)
-        return client(transport=client.get_transport_class("grpc")(channel=channel))
-    return client(client_options={"api_endpoint": endpoint(location)})
+        channel = grpc.insecure_channel(emulator, [*_OPTIONS, ("grpc.enable_http_proxy", 0)])
+        return client(transport=transport(channel=channel))
+
+    def secure_channel(host: str, **settings: Any) -> Any:
+        return transport.create_channel(host, **settings | {"options": _OPTIONS})
+
+    return client(transport=transport(host=endpoint(location), channel=secure_channel))
