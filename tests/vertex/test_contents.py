@@ -15,7 +15,7 @@ from tensorboard.util.tensor_util import make_ndarray, make_tensor_proto
 import stepscope
 from stepscope.vertex import profiles
 from tests.conftest import SHARED_DATA
-from tests.helpers import log_all, run_script
+from tests.helpers import log_all, mlp, run_script, train
 from tests.tensorboard_view import multiplexer
 from tests.vertex.events import append, event, image, line, scalars, trace
 
@@ -254,6 +254,14 @@ def test_the_traces_of_several_hosts_make_one_profile(cloud, tmp_path):
     trace(tmp_path / name / "job", name, b" half")
     assert cloud.upload(tmp_path / name).files == 1
     assert cloud.values("2030_01_02_03_04_05", "job") == {0: files | {name: b"second half"}}
+
+
+def test_a_deep_window_arrives_whole(cloud, tmp_path):
+    with cloud.upload(tmp_path, follow=True) as upload:
+        train(tmp_path / "job", mlp(), 6, profile=range(2, 4))
+    (file,) = tmp_path.glob("job/plugins/profile/*/*.pt.trace.json.gz")
+    assert cloud.values(file.parent.name, "job")[0][file.name] == file.read_bytes()
+    assert upload.skipped == []
 
 
 def test_the_example_uploads_a_real_jax_trace_without_tensorflow(cloud, tmp_path, monkeypatch):
