@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from stepscope.rules import Rule
 else:
     # Names load on first use, so a training job never pays for pandas or the web server.
-    _MODULES = ("callbacks", "media", "records", "rules")
+    _MODULES = ("callbacks", "media", "records", "rules", "vertex")
     _HOMES = {
         "Collection": "record.collection",
         "Finding": "records",
