@@ -6,6 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+_NEGLIGIBLE = 1e-40
+
 
 class Series(NamedTuple):
     steps: NDArray[np.int64]
@@ -20,3 +22,34 @@ class Series(NamedTuple):
 
     def select(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> Self:
         return type(self)(self.steps[rows], self.wall_times[rows], self.values[rows])
+
+    def without(self, others: Self) -> Self:
+        """The points that ``others`` lacks, such as those that a restart superseded."""
+        own, theirs = (each.steps + 1j * each.wall_times for each in (self, others))
+        return self.select(~np.isin(own, theirs))
+
+    def at(self, steps: NDArray[np.int64]) -> NDArray[np.float64]:
+        """For each step the value that was logged at it, or else last before it, or else NaN."""
+        order = np.argsort(self.steps, kind="stable")
+        values = np.concatenate([[np.nan], self.values[order]])
+        return values[np.searchsorted(self.steps[order], steps, side="right")]
+
+
+def smoothed(values: NDArray[np.float64], weight: float) -> NDArray[np.float64]:
+    """A moving average in which each value counts ``weight`` times as much as the next.
+
+    It has no pull towards zero at the start. What is not finite is left as it is.
+    """
+    finite = np.isfinite(values)
+    if not finite.any():
+        return values
+    kept = values[finite]
+    sums, reach, factor = kept * (1 - weight), 1, weight
+    while reach < len(sums) and factor > _NEGLIGIBLE:  # each pass doubles how far back a sum goes
+        sums[reach:] += factor * sums[:-reach]
+        reach, factor = 2 * reach, factor * factor
+    start = sums[:reach]
+    start /= 1 - weight ** np.arange(1, len(start) + 1)
+    result = values.copy()
+    result[finite] = sums.clip(kept.min(), kept.max())  # or rounding would ruffle a constant
+    return result
