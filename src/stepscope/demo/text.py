@@ -25,5 +25,9 @@ class Text:
         return _shifted(self._held_out)
 
 
+def spelt(characters: Tensor) -> str:
+    return "".join(chr(code) if code >= ord(" ") else "?" for code in characters.tolist())
+
+
 def _shifted(windows: Tensor) -> tuple[Tensor, Tensor]:
     return windows[:, :-1], windows[:, 1:]

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 
+from stepscope import media
 from stepscope.api.recording import start
 from stepscope.demo.model import CONTEXT, WIDTH, Transformer
-from stepscope.demo.text import VOCABULARY, Text
+from stepscope.demo.text import VOCABULARY, Text, spelt
 
 STEPS, BATCH, RATE, WARM_UP = 300, 16, 6e-3, 20
 
@@ -39,7 +40,13 @@ def train(recipe: Recipe, uri: str) -> Iterator[None]:
         model.head = nn.Linear(WIDTH, VOCABULARY)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _rate_factor)
 
-    with start(uri, config={"lr": RATE, "batch": BATCH, "steps": STEPS}, step=0) as recorder:
+    config = {
+        "lr": RATE,
+        "batch": BATCH,
+        "safe_softmax": recipe.safe_softmax,
+        "late_head": recipe.late_head,
+    }
+    with start(uri, config=config, step=0) as recorder:
         recorder.watch(model, optimizer)
         for step in range(STEPS):
             loss = _loss(model, *text.batch(BATCH))
@@ -49,13 +56,27 @@ def train(recipe: Recipe, uri: str) -> Iterator[None]:
             recorder.log({"train/loss": loss, "lr": schedule.get_last_lr()[0]})
             schedule.step()
             if step % 25 == 24:
-                with torch.no_grad():
-                    recorder.log({"val/loss": _loss(model, *text.held_out())})
+                recorder.log(_evaluate(model, text))
             yield
 
 
 def _loss(model: nn.Module, characters: Tensor, following: Tensor) -> Tensor:
     return cross_entropy(model(characters).flatten(0, 1), following.flatten())
+
+
+@torch.no_grad()
+def _evaluate(model: Transformer, text: Text) -> dict[str, object]:
+    characters, following = text.held_out()
+    logits = model(characters)
+    guesses = logits.argmax(-1)
+    pairs = zip(following[:3], guesses, strict=False)
+    positions = normalize(model.positions.weight.nan_to_num())
+    return {
+        "val/loss": cross_entropy(logits.flatten(0, 1), following.flatten()),
+        "val/accuracy": (guesses == following).float().mean(),
+        "val/guesses": media.Text("\n\n".join(f"{spelt(a)}\n{spelt(b)}" for a, b in pairs)),
+        "positions/similarity": media.Image((positions @ positions.T + 1) / 2, "HW"),
+    }
 
 
 def _rate_factor(step: int) -> float:
