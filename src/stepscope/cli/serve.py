@@ -1,10 +1,15 @@
 """``stepscope serve``."""
 
+import os
+import re
+import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stepscope.cli.output import ConfigOption, complain, literal
+from stepscope.cli.output import ConfigOption, literal
 
 HostOption = Annotated[str, typer.Option(help="The address to listen on.")]
 PortOption = Annotated[
@@ -22,23 +27,52 @@ def serve(
     ] = None,
     host: HostOption = "127.0.0.1",
     port: PortOption = None,
+    token: Annotated[
+        str | None,
+        typer.Option(
+            envvar="STEPSCOPE_TOKEN",
+            help="What a visitor must present. Away from loopback one is made if none is given.",
+        ),
+    ] = None,
+    path_prefix: Annotated[
+        str, typer.Option(metavar="PATH", help="Serve below this path, for a proxy that keeps it.")
+    ] = "",
+    memory: Annotated[
+        int, typer.Option(min=1, metavar="MB", help="How much the runs held in memory may take.")
+    ] = 2000,
+    follow_links: Annotated[
+        bool, typer.Option("--follow-links", help="Also show runs linked from outside the logdir.")
+    ] = False,
     config: ConfigOption = None,
+    attached: Annotated[bool, typer.Option(hidden=True, help="End when the input does.")] = False,
 ) -> None:
     """Show the runs below a logdir in the dashboard."""
     from stepscope.api.configuring import resolve_rules
-    from stepscope.read.logdir import Logdir
+    from stepscope.server.board import Board
+    from stepscope.server.confined import ConfinedStore
     from stepscope.server.serving import Server
+    from stepscope.storage.local import LocalStore
     from stepscope.storage.uris import open_for_reading
 
     if logdir and named_logdir:
         raise typer.BadParameter("give the logdir once, with or without --logdir.")
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise typer.BadParameter("a token is printable ASCII, with no spaces.")
+    if not re.fullmatch(r"[^{}?#]*", path_prefix):
+        raise typer.BadParameter("a path prefix has no braces, ? or #.")
     store = open_for_reading(logdir or named_logdir or "runs")
-    rules, found = resolve_rules(config, store), Logdir(store)
-    found.refresh()
-    if found.unreadable and not found.runs:
-        found.require_runs()
-    server = Server(found, rules, host, port)
-    if not server.is_private:
-        complain(f"Anyone who can reach {host} can read these runs.")
-    print(f"Serving {literal(found.uri).plain} at {server.url} (Ctrl-C to stop)", flush=True)
+    if isinstance(store, LocalStore) and not follow_links:
+        store = ConfinedStore(Path(store.uri))
+    board = Board(store, resolve_rules(config, store), memory * 10**6)
+    server = Server(board, host, port, token, path_prefix)
+    if attached:
+        threading.Thread(target=_at_end_of_input, args=[server.stop], daemon=True).start()
+    print(f"Serving {literal(store.uri).plain} at {server.url} (Ctrl-C to stop)", flush=True)
     server.run()
+
+
+def _at_end_of_input(action: Callable[[], None]) -> None:
+    """A notebook's kernel may be killed with no chance to end its children, but its pipes close."""
+    while os.read(0, 1024):
+        pass
+    action()

@@ -1,95 +1,97 @@
-"""What the dashboard shows of a logdir. Nothing is read unless someone is looking."""
+"""What the dashboard knows of a logdir. Nothing is read unless someone is looking."""
 
+import os
 import threading
 import time
-from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-from stepscope.api.checking import diagnose
 from stepscope.api.configuring import RuleSet
-from stepscope.api.verdicts import Verdicts
-from stepscope.charts.figure import RUN_COLOURS, Figure
-from stepscope.charts.layers import gradient_heatmap
-from stepscope.charts.scalars import Curve, scalar_figure
-from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.formats.plain import plain
-from stepscope.read.contents import RunContents
-from stepscope.read.downsample import gradient_grid
-from stepscope.read.logdir import Logdir
 from stepscope.records import Finding
-from stepscope.storage.parallel import in_parallel
+from stepscope.server.catalog import Catalog, Listed
+from stepscope.server.chores import Chore, Traffic
+from stepscope.server.digests import Digest, digest
+from stepscope.server.judging import judge
+from stepscope.server.library import Library
+from stepscope.storage.store import Store
 
-_FRESH_FOR = 0.5
-_REMOTE_FRESH_FOR = 3.0  # each listing is billed
+_LISTING_PATIENCE = 1.0
+
+
+class _Row(NamedTuple):
+    made_from: tuple[object, ...]
+    fields: dict[str, Any]
+    version: int
 
 
 class Board:
-    def __init__(self, logdir: Logdir, rules: RuleSet) -> None:
-        self._logdir, self._rules = logdir, rules
+    def __init__(self, store: Store, rules: RuleSet, memory: int) -> None:
+        self.store, self.catalog, self.traffic = store, Catalog(store), Traffic()
+        self.library = Library(store, self.catalog, memory)
+        self.digests = Chore(self._digest, self.traffic)
+        self._verdicts = Chore(lambda r: judge(r, self.library, rules, self.traffic), self.traffic)
+        self._rows: dict[str, _Row] = {}
+        self._life = os.urandom(4).hex()
+        self._version = self._last_removal = 0
         self._lock = threading.Lock()
-        self._fresh_for = _REMOTE_FRESH_FOR if "://" in logdir.uri else _FRESH_FOR
-        self._listed = -self._fresh_for
-        self._colours: dict[str, str] = {}
-        self._verdicts = Verdicts(self._judge)
 
-    def runs(self) -> dict[str, Any]:
+    def findings(self, name: str) -> list[Finding]:
+        """As they were when the run was last judged."""
+        return self._verdicts.result(name) or []
+
+    def catch_up(self, wait: float) -> None:
+        """List the logdir, and give the reading and judging of its runs this many seconds."""
+        deadline = time.monotonic() + wait
+        self.catalog.refresh(max(wait, _LISTING_PATIENCE))
+        runs = self.catalog.runs.values()
+        self.digests.want(runs, wait)
+        self.digests.wait(deadline)
+        self._verdicts.want(sorted(runs, key=_urgency), wait)
+        self._verdicts.wait(deadline)
+
+    def changes(self, cursor: str) -> dict[str, Any]:
+        """The runs that have changed since an answer that had this cursor, or else all."""
+        life, _, number = cursor.partition("-")
         with self._lock:
-            self._refresh()
-            problems = [str(error) for error in self._logdir.unreadable.values()]
-            described = in_parallel(self._describe_or_explain, self._logdir.runs.values())
-            runs = [each for each in described if isinstance(each, dict)]
-            problems += [each for each in described if isinstance(each, str)]
-            return {"logdir": self._logdir.uri, "runs": runs, "problems": problems}
+            self._version += 1
+            listed = self.catalog.runs
+            if self._rows.keys() - listed.keys():
+                self._last_removal = self._version
+            self._rows = {name: self._row(run) for name, run in listed.items()}
+            since = int(number) if life == self._life and number.isdecimal() else 0
+            is_whole = since <= 0 or since < self._last_removal
+            return {
+                "cursor": f"{self._life}-{self._version}",
+                "whole": is_whole,
+                "runs": [r.fields for r in self._rows.values() if is_whole or r.version > since],
+            }
 
-    def scalar_figure(self, names: Sequence[str], tag: str, width: int) -> Figure:
-        with self._lock:
-            self._refresh()
-            runs = [self._run(name) for name in names]
-            curves = [Curve(run.name, self._colours[run.name], run.series(tag)) for run in runs]
-            findings = [f for run in runs for f in self._verdicts.of(run) if f.tag == tag]
-        return scalar_figure([c for c in curves if len(c.series.steps)], findings, width)
+    def _digest(self, run: Listed) -> Digest:
+        with self.library.open(run.name, in_passing=True) as opened:
+            return digest(opened.contents)
 
-    def gradient_figure(self, name: str, width: int) -> Figure | None:
-        with self._lock:
-            self._refresh()
-            run = self._run(name)
-            blocks, findings = list(chain.from_iterable(run.updates())), self._verdicts.of(run)
-        grid = gradient_grid(blocks, width)
-        return gradient_heatmap(grid, findings) if grid else None
-
-    def _refresh(self) -> None:
-        if time.monotonic() - self._listed >= self._fresh_for:
-            self._logdir.refresh()
-            self._listed = time.monotonic()
-            for name in self._logdir.runs:
-                self._colours.setdefault(name, RUN_COLOURS[len(self._colours) % len(RUN_COLOURS)])
-            self._verdicts.keep_only(self._logdir.runs.values())
-
-    def _run(self, name: str) -> RunContents:
-        if name not in self._logdir.runs:
-            raise NotFoundError(f"There is no run named {name!r} in {self._logdir.uri}.")
-        return self._logdir.runs[name]
-
-    def _judge(self, run: RunContents) -> list[Finding]:
-        is_over = run.status != "running"
-        return diagnose(run, self._rules, finish=is_over, replay=is_over)
-
-    def _describe_or_explain(self, run: RunContents) -> dict[str, Any] | str:
-        try:
-            return self._describe(run)
-        except StepscopeError as error:
-            return str(error)
-
-    def _describe(self, run: RunContents) -> dict[str, Any]:
-        return {
+    def _row(self, run: Listed) -> _Row:
+        outcomes = [chore.outcomes.get(run.name) for chore in (self.digests, self._verdicts)]
+        last, made_from = self._rows.get(run.name), (run, *outcomes)
+        if last and all(a is b for a, b in zip(last.made_from, made_from, strict=True)):
+            return last
+        read, findings = self.digests.result(run.name), self._verdicts.result(run.name)
+        problems = [each.problem for each in outcomes if each and each.problem]
+        fields = {
             "name": run.name,
-            "colour": self._colours[run.name],
-            "revision": run.revision,
+            "revision": f"{self._life}-{run.revision}",
             "status": run.status,
-            "error": run.latest and run.latest.error,
-            "last_step": run.last_step,
-            "config": plain(run.config),
-            "tags": run.tags(),
-            "findings": plain(self._verdicts.of(run)),
+            "error": run.error,
+            "last_step": read.last_step if read and run.last_step is None else run.last_step,
+            "modified": run.modified,
+            "config": read.config if read else None,
+            "metrics": read.metrics if read else None,
+            "findings": plain(findings),
+            "problems": list(dict.fromkeys([*problems, *(read.damage if read else [])])),
         }
+        return _Row(made_from, fields, self._version)
+
+
+def _urgency(run: Listed) -> tuple[bool, int]:
+    """Live runs first, and then the quickest."""
+    return run.status != "running", sum(entry.size for _, entry in run.files.values())

@@ -1,15 +1,18 @@
 """Running the dashboard on a port."""
 
 import errno
+import ipaddress
+import secrets
 import socket
 from contextlib import suppress
+from urllib.parse import quote
 
 import uvicorn
 
-from stepscope.api.configuring import RuleSet
 from stepscope.errors import StepscopeError
-from stepscope.read.logdir import Logdir
-from stepscope.server.app import create_app, is_loopback
+from stepscope.server.access import is_loopback
+from stepscope.server.app import create_app
+from stepscope.server.board import Board
 from stepscope.storage.local import reason
 
 DEFAULT_PORT = 6007
@@ -18,18 +21,34 @@ DEFAULT_PORT = 6007
 class Server:
     """It listens from the moment it is made, so its URL can be announced before it runs."""
 
-    def __init__(self, logdir: Logdir, rules: RuleSet, host: str, port: int | None) -> None:
+    def __init__(
+        self, board: Board, host: str, port: int | None, token: str | None = None, prefix: str = ""
+    ) -> None:
         self._socket = _listen(host, port)
+        # asyncio sets this only on sockets of its own making. Without it a reply can wait 40 ms.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address, port = self._socket.getsockname()[:2]
-        self.is_private = is_loopback(address)
-        self.url = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
-        app = create_app(logdir, rules, loopback=self.is_private)
-        self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+        token = token or (None if is_loopback(address) else secrets.token_urlsafe(24))
+        prefix = f"/{prefix.strip('/')}".rstrip("/")
+        name = socket.gethostname() if ipaddress.ip_address(address).is_unspecified else host
+        self.url = f"http://{f'[{name}]' if ':' in name else name}:{port}{quote(prefix)}/"
+        self.url += f"?token={quote(token, safe='')}" if token else ""
+        config = uvicorn.Config(
+            create_app(board, token, prefix),
+            log_level="error",
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=2,
+        )
+        self._server = uvicorn.Server(config)
 
     def run(self) -> None:
-        """Serve until interrupted."""
+        """Serve until interrupted or stopped."""
         with self._socket, suppress(KeyboardInterrupt):
             self._server.run([self._socket])
+
+    def stop(self) -> None:
+        self._server.should_exit = True
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

@@ -1,13 +1,72 @@
+// Asking the server. Paths are relative, so the page works behind a prefix.
+
+import { changed, toParameters } from "./state.js";
+
+const RETRY_MS = 3000;
+
 /**
- * Ask the server. Paths are relative, so the page works behind a prefix.
  * @param {string} path
- * @param {string[][]} query
+ * @param {Query} query
  */
-export async function get(path, query = []) {
-  const response = await fetch(`api/v1/${path}?${new URLSearchParams(query)}`).catch(() => {
-    throw new Error("The server is not answering. Trying again…");
+export const address = (path, query = {}) => `api/v1/${path}?${toParameters(query)}`;
+
+/** @param {string} url */
+export async function get(url) {
+  const response = await fetch(url).catch(() => {
+    throw new Error("The server is not answering.");
   });
   if (response.ok) return response.json();
   const { detail } = await response.json().catch(() => ({}));
   throw new Error(typeof detail === "string" ? detail : `The server answered ${response.status}.`);
+}
+
+/**
+ * The latest answer to a question that keeps changing. One request is under way at a time.
+ * @template T
+ */
+export class Resource {
+  /** @type {T | undefined} It stays while the next one is fetched. */
+  value;
+  /** The URL that the value came from. */
+  url = "";
+  error = "";
+  #wanted = { url: "", key: "" };
+  #asked = "";
+  #retryAt = Infinity;
+  #busy = false;
+
+  /** @param {() => void} onAnswer */
+  constructor(onAnswer = changed) {
+    this.onAnswer = onAnswer;
+  }
+
+  /**
+   * @param {string} url
+   * @param {unknown} revision Changes when the same URL would give a new answer.
+   */
+  want(url, revision) {
+    this.#wanted = { url, key: JSON.stringify([url, revision]) };
+    this.#fetch();
+    return this.value;
+  }
+
+  async #fetch() {
+    const { url, key } = this.#wanted;
+    if (this.#busy || (key === this.#asked && Date.now() < this.#retryAt)) return;
+    this.#busy = true;
+    this.#asked = key;
+    try {
+      this.value = await get(url);
+      this.url = url;
+      this.error = "";
+      this.#retryAt = Infinity;
+    } catch (error) {
+      this.error = /** @type {Error} */ (error).message;
+      this.#retryAt = Date.now() + RETRY_MS;
+      setTimeout(changed, RETRY_MS + 10);
+    }
+    this.#busy = false;
+    this.#fetch();
+    this.onAnswer();
+  }
 }

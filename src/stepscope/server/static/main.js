@@ -1,60 +1,87 @@
-import { get } from "./api.js";
-import { byId } from "./dom.js";
-import { showFindings, worstFirst } from "./findings.js";
-import { showLayers } from "./layers.js";
-import { showRuns } from "./runs.js";
-import { showScalars } from "./scalars.js";
+// The frame of the page, and which view is in it.
 
-const POLL_MS = 1000;
-const SHOWN_AT_FIRST = 10;
+import { fixed } from "./controls.js";
+import { arrange, byId, element, render } from "./dom.js";
+import { listenForKeys, showHelp, toggleSidebar } from "./keys.js";
+import { causes, follow, live } from "./live.js";
+import { badge, showProblems, unlessEmpty } from "./notes.js";
+import { loadPlotly } from "./plot.js";
+import { selection, updateSelection } from "./selection.js";
+import { sidebar } from "./sidebar.js";
+import * as state from "./state.js";
+import { switchTheme } from "./theme.js";
+import { findingsView } from "./views/findings.js";
+import { layersView } from "./views/layers.js";
+import { mediaView } from "./views/media.js";
+import { runsView } from "./views/runs.js";
+import { scalarsView } from "./views/scalars.js";
 
-const state = { runs: [], shown: new Map(), layersRun: null };
+/** @type {Map<string, Part>} */
+const views = new Map([
+  ["runs", runsView()],
+  ["scalars", scalarsView()],
+  ["findings", findingsView()],
+  ["layers", layersView()],
+  ["media", mediaView()],
+]);
+const picker = sidebar();
+const nothing = unlessEmpty(
+  () =>
+    live.isLoaded
+      ? [`There are no runs in ${live.logdir} yet`, "They will appear here as they start."]
+      : ["Loading…"],
+  fixed(element("div")),
+);
+const tabs = [...views.keys()].map((name) => {
+  const count = element("span");
+  return { name, count, link: element("a", {}, name[0].toUpperCase() + name.slice(1), count) };
+});
 
-function draw() {
-  const shown = state.runs.filter((run) => state.shown.get(run.name));
-  showRuns(state.runs, (name) => state.shown.get(name), toggle);
-  showFindings(shown, jumpToLayers);
-  showScalars(shown);
-  showLayers(shown, shown.find((run) => run.name === state.layersRun) ?? worstFirst(shown)[0]);
+const viewName = () => (views.has(state.get("view")) ? state.get("view") : "scalars");
+
+function update() {
+  updateSelection();
+  const name = viewName();
+  const view = (live.runs.length && views.get(name)) || nothing;
+  byId("sidebar").hidden = name === "runs" || !live.runs.length || state.has("wide");
+  if (!byId("sidebar").hidden) picker.update();
+  updateHeader(name);
+  showProblems(byId("problems"));
+  arrange(byId("view"), [view.node]);
+  view.update();
 }
 
-function toggle(name, shown) {
-  state.shown.set(name, shown);
-  draw();
-}
-
-function chooseLayers(name) {
-  state.layersRun = name;
-  draw();
-}
-
-function jumpToLayers(name) {
-  chooseLayers(name);
-  byId("layers").scrollIntoView({ behavior: "smooth" });
-}
-
-function say(text) {
-  if (byId("notice").textContent !== text) byId("notice").textContent = text;
-  byId("notice").hidden = !text;
-}
-
-async function refresh() {
-  const { logdir, runs, problems } = await get("runs");
-  for (const run of runs.filter(({ name }) => !state.shown.has(name))) {
-    state.shown.set(run.name, state.shown.size < SHOWN_AT_FIRST || run.status === "running");
+/** @param {string} current */
+function updateHeader(current) {
+  for (const { name, link, count } of tabs) {
+    link.setAttribute("href", state.linkTo({ view: name }));
+    link.setAttribute("aria-current", name === current ? "page" : "false");
+    if (name === "findings")
+      render(count, selection.runs.map(causes), () => [badge(selection.runs)]);
   }
-  state.runs = runs;
-  byId("logdir").textContent = logdir;
-  byId("content").hidden = !runs.length;
-  say(problems.join("\n") || (runs.length ? "" : `There are no runs in ${logdir} yet. They will appear as they start.`));
-  draw();
+  const running = live.runs.filter((run) => run.status === "running").length;
+  const isCutOff = Boolean(live.failure || live.outage);
+  render(byId("logdir"), [live.logdir, running, isCutOff], () => [
+    isCutOff && element("span.status.lost", {}, "offline"),
+    !isCutOff && running > 0 && element("span.status.running", {}, `${running} running`),
+    element("code", { title: live.logdir }, element("bdi", {}, live.logdir)),
+  ]);
+  document.title = [live.logdir.split(/[\\/]/).at(-1), "stepscope"].filter(Boolean).join(" · ");
 }
 
-async function poll() {
-  if (!document.hidden) await refresh().catch((error) => say(error.message));
-  setTimeout(poll, POLL_MS);
-}
+// In a notebook the page is a frame, which may have been scrolled out of sight.
+let isOnScreen = true;
+new IntersectionObserver((entries) => {
+  isOnScreen = entries[entries.length - 1].isIntersecting;
+}).observe(document.body);
 
-byId("layers-run").addEventListener("change", (event) => chooseLayers(event.target.value));
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
-poll();
+byId("tabs").append(...tabs.map((tab) => tab.link));
+byId("sidebar").append(picker.node);
+byId("switch-sidebar").addEventListener("click", toggleSidebar);
+byId("switch-theme").addEventListener("click", switchTheme);
+byId("show-help").addEventListener("click", showHelp);
+listenForKeys([...views.keys()]);
+state.onChange(update);
+update();
+follow(() => isOnScreen && !document.hidden);
+if (viewName() !== "runs") loadPlotly().catch(() => {}); // a chart tries again, and says so

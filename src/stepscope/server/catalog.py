@@ -1,0 +1,125 @@
+"""Which runs a logdir has. It is listed only when someone asks, and no stream is read."""
+
+import itertools
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stepscope.errors import NotFoundError, StepscopeError
+from stepscope.formats.plain import text
+from stepscope.read.contents import Listing, RunContents
+from stepscope.read.logdir import Logdir
+from stepscope.read.status import Status
+from stepscope.server.confined import ConfinedStore
+from stepscope.storage.local import LocalStore
+from stepscope.storage.store import Store
+
+_LOCAL_PAUSE = 0.4
+_REMOTE_PAUSE = 3.0  # each listing is billed
+_REST = 3
+"""A large logdir is left alone for this many times as long as it took to list."""
+_SLOW = 10.0
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """A run as one listing had it."""
+
+    name: str
+    """Its folder, with anything that is not Unicode spelt out, so that a URL can hold it."""
+    folder: str
+    files: Listing
+    revision: int
+    """Changes whenever there is more to read or to judge, and never comes back."""
+    status: Status
+    error: str | None
+    last_step: int | None
+    modified: float
+    held_out: tuple[str, ...]
+    training: str | None
+
+
+class Catalog:
+    def __init__(self, store: Store) -> None:
+        self.uri = store.uri
+        self.pause = _LOCAL_PAUSE if isinstance(store, LocalStore) else _REMOTE_PAUSE
+        """The seconds for which a listing is good."""
+        self.runs: Mapping[str, Listed] = {}
+        self.problems: list[str] = []
+        """Why each run that is left out could not be opened."""
+        self._store, self._logdir = store, Logdir(store)
+        self._revisions = itertools.count()
+        self._states: dict[str, object] = {}
+        self._lock = threading.Lock()
+        self._lister: threading.Thread | None = None
+        self._failure: str | None = None
+        self._began = self._due = self._ended = 0.0
+        self._list()
+        if self._logdir.unreadable and not self.runs:
+            self._logdir.require_runs()
+
+    @property
+    def outage(self) -> str | None:
+        """Why what is shown may be out of date."""
+        waited = time.monotonic() - self._began
+        if not self._failure and self._lister and self._lister.is_alive() and waited > _SLOW:
+            return f"Listing {self.uri} has taken {waited:.0f} s so far."
+        return self._failure
+
+    def refresh(self, patience: float, good_for: float = 0) -> None:
+        """List again if that is due. A store that hangs costs the caller only its patience."""
+        with self._lock:
+            now, is_listing = time.monotonic(), self._lister and self._lister.is_alive()
+            if not is_listing and now >= max(self._due, self._ended + good_for):
+                self._began = now
+                self._lister = threading.Thread(target=self._try_listing, daemon=True)
+                self._lister.start()
+            lister, left = self._lister, self._began + patience - now
+        if lister and left > 0:
+            lister.join(left)
+
+    def find(self, name: str) -> Listed:
+        if not (run := self.runs.get(name)):
+            raise NotFoundError(f"There is no run named {name!r} in {self.uri}.")
+        return run
+
+    def _try_listing(self) -> None:
+        try:
+            self._list()
+            self._failure = None
+        except StepscopeError as error:
+            self._failure, self._due = str(error), time.monotonic() + self.pause
+
+    def _list(self) -> None:
+        began = time.monotonic()
+        self._logdir.refresh()
+        self.runs = {text(name): self._listed(run) for name, run in self._logdir.runs.items()}
+        self._states = {name: self._states[name] for name in self.runs}
+        left_out = self._store.left_out if isinstance(self._store, ConfinedStore) else []
+        self.problems = [str(error) for error in self._logdir.unreadable.values()] + [
+            f"{name} is linked from outside the logdir. Pass --follow-links to show it."
+            for name in left_out
+        ]
+        self._ended = time.monotonic()
+        self._due = max(began + self.pause, self._ended + _REST * (self._ended - began))
+
+    def _listed(self, run: RunContents) -> Listed:
+        name, last = text(run.name), self.runs.get(text(run.name))
+        notes = [(len(each.gaps), each.config) for each in run.manifests]
+        state = (run.training, notes, [(each, each.revision) for each in (run, *run.held_out)])
+        is_same, self._states[name] = self._states.get(name) == state, state
+        if last and is_same and last.files == run.files:
+            return last
+        return Listed(
+            name,
+            run.name,
+            run.files,
+            last.revision if last and is_same else next(self._revisions),
+            run.status,
+            run.latest.error if run.latest else None,
+            run.last_step,
+            run.modified,
+            tuple(text(each.name) for each in run.held_out),
+            text(run.training.name) if run.training else None,
+        )

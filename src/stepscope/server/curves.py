@@ -1,0 +1,77 @@
+"""A run's tag as a curve. What is costly is kept with the run, so a zoom only picks points."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepscope.charts.curves import Curve
+from stepscope.read.contents import RunContents
+from stepscope.read.downsample import Floats
+from stepscope.read.series import Series, smoothed
+from stepscope.server.library import OpenRun
+
+X_TAG = "tag:"
+
+
+class Reading(NamedTuple):
+    x: str
+    """``step``, ``time``, or ``tag:`` and a tag."""
+    smoothing: float
+    with_superseded: bool
+
+
+def curve_of(run: OpenRun, blank: Curve, reading: Reading) -> Curve:
+    """``blank``, with its points. It has none if the run lacks its tag or that of the x axis."""
+    tag, contents = blank.tag, run.contents
+    if not len((series := _series(run, tag)).steps):
+        return blank
+    x = run.keep(("x", tag), lambda: _positions(run, series, reading.x), reading.x)
+    if reading.x.startswith(X_TAG) and not np.isfinite(x).any():
+        return blank
+    curve = blank._replace(series=series, x=x)
+    curve = curve._replace(restarts=run.keep(("restarts", tag), lambda: _restarts(contents, tag)))
+    if weight := reading.smoothing:
+        even = run.keep(("smoothed", tag), lambda: smoothed(series.values, weight), weight)
+        curve = curve._replace(smoothed=even)
+    if reading.with_superseded:
+        old = run.keep(("superseded", tag), lambda: _superseded(contents, tag, series))
+        if len(old.steps):
+            earlier = blank._replace(series=old, x=_positions(run, old, reading.x))
+            curve = curve._replace(superseded=earlier)
+    return curve
+
+
+def _series(run: OpenRun, tag: str) -> Series:
+    if tag not in run.keep("tags", lambda: set(run.contents.tags())):
+        return Series.join([])
+    return run.keep(("series", tag), lambda: run.contents.series(tag))
+
+
+def _positions(run: OpenRun, series: Series, x: str) -> Floats:
+    if x.startswith(X_TAG):
+        return _series(run, x.removeprefix(X_TAG)).at(series.steps)
+    if x == "time":
+        return series.wall_times - run.keep("start", lambda: _start(run.contents))
+    return series.steps.astype(float)
+
+
+def _start(run: RunContents) -> float:
+    """The time of the first point. That of a file's header may come from another clock."""
+    firsts = (parts[0] for source in run.sources for parts in source.scalars.values())
+    return min(float(part.wall_times[0]) for part in firsts)
+
+
+def _superseded(run: RunContents, tag: str, standing: Series) -> Series:
+    every = run.series(tag, "all")
+    return Series.join([]) if len(every.steps) == len(standing.steps) else every.without(standing)
+
+
+def _restarts(run: RunContents, tag: str) -> list[int]:
+    """The steps at which later attempts began. Other tools' runs show one only by going back."""
+    if run.hidden.get(tag):
+        steps = run.series(tag, "all").steps
+        return np.unique(steps[1:][steps[1:] < steps[:-1]])[-100:].tolist()  # type: ignore[no-any-return]
+    if any(source.counts_apart(tag) for source in run.sources):
+        return []
+    attempts = [each for each in run.manifests if each.rank == 0]
+    return sorted({each.first_step for each in attempts[1:] if each.first_step})

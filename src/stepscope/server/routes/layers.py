@@ -1,0 +1,115 @@
+"""The statistics of a run's layers."""
+
+from itertools import cycle
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Response
+
+from stepscope.charts.figure import RUN_COLOURS, finding_lines
+from stepscope.charts.layers import layer_heatmap
+from stepscope.charts.media import histograms_figure
+from stepscope.charts.scalars import Axes, Curve, scalar_figure
+from stepscope.errors import NotFoundError
+from stepscope.read.downsample import LayerGrid
+from stepscope.read.layers import Layers, Statistic
+from stepscope.server.replies import reply
+from stepscope.server.routes.parameters import Attended, Colour, Width, Zoom
+
+_MAX_CELLS = 150_000
+_MAX_CURVES = 40
+_MAX_HISTOGRAMS = 400
+_SPAN_DECADES = ("norm", "l1_norm", "std", "update_ratio", "abs_mean", "abs_max", "abs_std")
+
+router = APIRouter()
+
+
+def _layers(board: Attended, run: str, rank: Annotated[int | None, Query(ge=0)] = None) -> Layers:
+    with board.library.open(run) as opened:
+        ranks = opened.keep("ranks", opened.contents.measured)
+        if rank is not None and rank not in ranks:
+            raise NotFoundError(f"Rank {rank} of {run} recorded nothing.")
+        measured = next(iter(ranks.values()), []) if rank is None else ranks[rank]
+        return opened.keep("layers", lambda: Layers(measured), rank)
+
+
+OfRank = Annotated[Layers, Depends(_layers)]
+
+
+@router.get("/layers")
+def index(board: Attended, run: str, layers: OfRank) -> Response:
+    with board.library.open(run) as opened:
+        ranks = sorted({source.rank for source in opened.contents.sources})
+    return reply(
+        {
+            "ranks": ranks,
+            "statistics": [each._asdict() for each in layers.statistics],
+            "histograms": [each._asdict() for each in layers.with_histograms],
+        }
+    )
+
+
+@router.get("/figures/layers")
+def heatmap(
+    board: Attended,
+    run: str,
+    layers: OfRank,
+    window: Zoom,
+    role: str = "gradient",
+    statistic: str = "norm",
+    containing: str = "",
+    width: Width = 400,
+) -> Response:
+    found = layers.grid(Statistic(role, statistic), width, window)
+    if found and found[0].norms.size > _MAX_CELLS:
+        fewer = max(1, _MAX_CELLS // len(found[1]))
+        found = layers.grid(Statistic(role, statistic), fewer, window)
+    if not found:
+        return reply(None)
+    grid, owners = found
+    rows = [row for row, name in enumerate(grid.layers) if containing.lower() in name.lower()]
+    if not rows:
+        return reply(None)
+    names = [grid.layers[row] for row in rows]
+    grid = LayerGrid(names, grid.steps, grid.norms[rows], grid.non_finite[rows])
+    is_log = statistic in _SPAN_DECADES
+    figure = layer_heatmap(grid, board.findings(run), is_log=is_log, window=window)
+    figure["layout"]["meta"] = {"layers": [owners[row] for row in rows]}
+    return reply(figure)
+
+
+@router.get("/figures/layer")
+def curves(
+    board: Attended,
+    run: str,
+    layers: OfRank,
+    window: Zoom,
+    layer: str,
+    role: str = "gradient",
+    statistic: str = "norm",
+    width: Width = 400,
+) -> Response:
+    found = list(layers.curves(Statistic(role, statistic), layer).items())
+    drawn = [
+        Curve(tag.removeprefix(f"{layer}."), colour, series)
+        for (tag, series), colour in zip(found[:_MAX_CURVES], cycle(RUN_COLOURS))
+    ]
+    if not drawn:
+        return reply(None)
+    is_log = statistic in _SPAN_DECADES and not any((c.series.values <= 0).any() for c in drawn)
+    figure = scalar_figure(drawn, [], width, Axes(window, y_is_log=is_log))
+    figure["layout"]["shapes"] = finding_lines(board.findings(run))
+    figure["layout"]["meta"] = {"left_out": len(found) - len(drawn)}
+    return reply(figure)
+
+
+@router.get("/figures/layer-histograms")
+def histograms(
+    layers: OfRank, window: Zoom, role: str, tag: str, colour: Colour = RUN_COLOURS[0]
+) -> Response:
+    tensors = (each for each in layers.with_histograms if (each.role, each.tag) == (role, tag))
+    every = [each for tensor in tensors for each in layers.distributions(tensor)]
+    start, end, _ = window.widened(each.step for each in every)
+    found = [each for each in every if start <= each.step <= end]
+    if not found:
+        return reply(None)
+    return reply(histograms_figure(found[:: -(-len(found) // _MAX_HISTOGRAMS)], colour, window))

@@ -1,0 +1,41 @@
+"""What several routes take, and the limits on it."""
+
+import math
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Query, Request
+from pydantic import StringConstraints
+from starlette.concurrency import run_in_threadpool
+
+from stepscope.read.downsample import Window
+from stepscope.server.board import Board
+
+MAX_RUNS = 200
+_STALE_AFTER = 5.0
+
+Runs = Annotated[list[str], Query(max_length=MAX_RUNS)]
+Width = Annotated[int, Query(ge=1, le=4000)]
+Index = Annotated[int, Query(ge=0)]
+Colour = Annotated[str, StringConstraints(pattern=r"^#[0-9a-fA-F]{6}$")]
+_Bound = Annotated[float | None, Query(allow_inf_nan=False)]
+
+
+async def _attended(request: Request) -> AsyncIterator[Board]:
+    board: Board = request.app.state.board
+    with board.traffic.request():
+        # The page keeps the listing fresh by asking for the runs. Another program may never ask.
+        await run_in_threadpool(board.catalog.refresh, 1.0, _STALE_AFTER)
+        yield board
+
+
+async def _window(start: _Bound = None, end: _Bound = None, log_x: bool = False) -> Window:
+    window = Window(-math.inf if start is None else start, math.inf if end is None else end, log_x)
+    if window.start >= window.end:
+        raise HTTPException(422, "Bad 'end': it must be greater than 'start'.")
+    return window
+
+
+Attended = Annotated[Board, Depends(_attended)]
+"""The board, with its background work held back until the request has been answered."""
+Zoom = Annotated[Window, Depends(_window)]

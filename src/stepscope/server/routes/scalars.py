@@ -1,0 +1,96 @@
+"""Scalars, as a figure and as CSV."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi.responses import StreamingResponse
+
+from stepscope.charts.figure import RUN_COLOURS
+from stepscope.charts.scalars import Axes, Curve, scalar_figure
+from stepscope.formats.exports import Rows, write_csv
+from stepscope.read.history import History
+from stepscope.read.series import Series
+from stepscope.records import Finding
+from stepscope.rules.tags import is_loss
+from stepscope.server.board import Board
+from stepscope.server.curves import X_TAG, Reading, curve_of
+from stepscope.server.replies import attachment, reply
+from stepscope.server.routes.parameters import MAX_RUNS, Attended, Colour, Runs, Width, Zoom
+
+_MAX_POINTS = 400_000
+_CHUNK = 1 << 20
+
+router = APIRouter()
+
+
+@router.get("/figures/scalars")
+def figure(
+    board: Attended,
+    window: Zoom,
+    run: Runs,
+    tag: Annotated[list[str], Query(max_length=10)],
+    colour: Annotated[list[Colour] | None, Query(max_length=MAX_RUNS)] = None,
+    group: Annotated[list[str] | None, Query(max_length=MAX_RUNS)] = None,
+    x: Annotated[str, Query(pattern=rf"^(step$|time$|{X_TAG})")] = "step",
+    log_y: bool = False,
+    smoothing: Annotated[float, Query(ge=0, le=0.9999)] = 0,
+    history: History = "latest",
+    width: Width = 800,
+) -> Response:
+    if group and len(group) != len(run):
+        raise HTTPException(422, "Bad 'group': give one for each run. It may be empty.")
+    reading, curves, findings = Reading(x, smoothing, history == "all"), [], []
+    for name, hue, kind in zip(run, cycle(colour or RUN_COLOURS), cycle(group or [""])):
+        with board.library.open(name) as opened:
+            for each in tag:
+                blank = Curve(name, hue, Series.join([]), each, group=kind or None)
+                curves.append(curve_of(opened, blank, reading))
+        findings += [finding for finding in board.findings(name) if _bears_on(finding, tag)]
+    curves = sorted((c for c in curves if len(c.series.steps)), key=lambda c: tag.index(c.tag))
+    if not curves:
+        return reply(None)
+    axes = Axes(window, x.removeprefix(X_TAG), x_is_time=x == "time", y_is_log=log_y)
+    return reply(scalar_figure(curves, findings, min(width, _MAX_POINTS // 2 // len(curves)), axes))
+
+
+@router.get("/scalars.csv")
+def csv(
+    board: Attended,
+    run: Annotated[list[str] | None, Query(max_length=MAX_RUNS)] = None,
+    tag: Annotated[list[str] | None, Query(max_length=1000)] = None,
+    history: History = "latest",
+) -> Response:
+    # Whole before it is sent, so that a store's failure is an error and not a short file.
+    draft = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        write_csv(_rows(board, run or list(board.catalog.runs), tag, history), draft)
+    except BaseException:
+        draft.close()
+        raise
+
+    def chunks() -> Iterator[bytes]:
+        with draft:
+            draft.seek(0)
+            yield from iter(partial(draft.read, _CHUNK), b"")
+
+    return StreamingResponse(chunks(), media_type="text/csv", headers=attachment("scalars.csv"))
+
+
+def _rows(
+    board: Board, runs: list[str], tags: list[str] | None, history: History
+) -> Iterator[Rows]:
+    for name in runs:
+        with board.library.open(name, in_passing=True) as opened:
+            wanted = [each for each in opened.contents.tags() if not tags or each in tags]
+            rows = [Rows(name, each, *opened.contents.series(each, history)) for each in wanted]
+        yield from rows
+
+
+def _bears_on(finding: Finding, tags: list[str]) -> bool:
+    """A finding is marked on its own tag. One about a layer or the whole job is on the losses."""
+    is_general = finding.layer is not None or finding.tag is None
+    return finding.tag in tags or (is_general and any(map(is_loss, tags)))

@@ -1,0 +1,89 @@
+// Numbers, times and names as people read them.
+
+const collator = new Intl.Collator("en", { numeric: true });
+
+/**
+ * Numbers in names go by their size, so that run-9 is before run-10, and lr0.001 before lr0.01.
+ * @param {string} a
+ * @param {string} b
+ */
+export const naturally = (a, b) => collator.compare(padded(a), padded(b));
+
+/** @param {string} name */
+const padded = (name) => name.replace(/(?<![\d.])0\.\d+/g, (fraction) => fraction.padEnd(12, "0"));
+
+/** @param {number} value */
+export const whole = (value) => value.toLocaleString("en");
+
+/**
+ * @param {number} count
+ * @param {string} noun
+ */
+export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/**
+ * @param {number} value
+ * @param {number} digits
+ */
+export function number(value, digits = 4) {
+  const size = Math.abs(value);
+  if (Number.isInteger(value) && size < 1e9) return whole(value);
+  if (size < 1e-3 || size >= 1e9) return value.toExponential(digits - 1).replace(/\.?0+e/, "e");
+  if (size >= 10 ** digits) return whole(Math.round(value));
+  // Zeros at the end keep a column in line, but a round number such as a rate needs none.
+  const round = Number(value.toPrecision(2));
+  return round === Number(value.toPrecision(7)) ? String(round) : value.toPrecision(digits);
+}
+
+/**
+ * The fewest digits that tell these values apart, up to what 32 bits hold.
+ * @param {number[]} values
+ */
+export function digitsFor(values) {
+  const distinct = (/** @type {number} */ n) => new Set(values.map((v) => v.toPrecision(n))).size;
+  return [4, 5, 6].find((digits) => distinct(digits) === distinct(7)) ?? 7;
+}
+
+/**
+ * A setting, or a piece of evidence.
+ * @param {unknown} value
+ * @returns {string}
+ */
+export function setting(value) {
+  if (typeof value === "string") return value;
+  if (Array.isArray(value)) return `[${value.map(setting).join(", ")}]`;
+  if (typeof value !== "number") return JSON.stringify(value) ?? "";
+  return String(Number.isInteger(value) ? value : Number(value.toPrecision(6)));
+}
+
+/** @param {number} time In Unix seconds. */
+export function ago(time) {
+  const minutes = Math.floor((Date.now() / 1000 - time) / 60);
+  if (minutes < 1) return "just now";
+  if (minutes < 60) return `${minutes} min ago`;
+  if (minutes < 24 * 60) return `${Math.floor(minutes / 60)} h ago`;
+  return time ? new Date(time * 1000).toLocaleDateString("en", { dateStyle: "medium" }) : "";
+}
+
+/** @param {string} name Such as `zero_share`. */
+export const spaced = (name) => name.replaceAll("_", " ");
+
+/**
+ * Whether a name has every word of a search. Words are plain text, never patterns.
+ * @param {string} name
+ * @param {string} search
+ */
+export const matches = (name, search) =>
+  words(search).every((word) => name.toLowerCase().includes(word.toLowerCase()));
+
+/** @param {string} search */
+export const words = (search) => search.split(/\s+/).filter(Boolean);
+
+/**
+ * Losses first, and then by name.
+ * @param {Iterable<string>} tags
+ */
+export function inTagOrder(tags) {
+  const isLoss = (/** @type {string} */ tag) => Number(/loss/i.test(tag));
+  return [...new Set(tags)].sort((a, b) => isLoss(b) - isLoss(a) || naturally(a, b));
+}

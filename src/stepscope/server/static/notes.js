@@ -1,0 +1,92 @@
+// What the page says in words: why a view is empty, and what is wrong with the data.
+
+import { element, icon, render } from "./dom.js";
+import { counted } from "./format.js";
+import { causes, live } from "./live.js";
+import { selection } from "./selection.js";
+
+/** @typedef {[title: string, detail?: string]} Reason */
+
+/** @type {Reason} */
+export const NONE_SHOWN = ["No run is shown", "Tick some in the list of runs."];
+
+/**
+ * A view's content, or else the reason that it has none.
+ * @param {() => Reason | null} reason
+ * @param {Part} content
+ * @returns {Part}
+ */
+export function unlessEmpty(reason, content) {
+  const note = element("div.empty", { role: "status" });
+  const update = () => {
+    const why = reason();
+    note.hidden = !why;
+    content.node.hidden = Boolean(why);
+    render(note, why, () => (why ? [element("h2", {}, why[0]), element("p", {}, why[1])] : []));
+    if (!why) content.update();
+  };
+  return { node: element("div.content", {}, note, content.node), update };
+}
+
+/**
+ * @param {string} error
+ * @returns {Reason}
+ */
+export const waiting = (error) => (error ? ["This could not be loaded", error] : ["Loading…"]);
+
+/** @param {HTMLElement} node */
+export function showProblems(node) {
+  const damaged = selection.runs.flatMap((run) => run.problems.map((why) => `${run.name}: ${why}`));
+  const problems = [...live.problems, ...damaged];
+  const stale = "What is shown may be out of date. Trying again…";
+  render(node, [live.failure, live.outage, problems], () => [
+    live.failure && banner("critical", live.failure, live.isLoaded ? stale : "Trying again…"),
+    live.outage &&
+      !live.failure &&
+      banner("critical", "The store cannot be reached.", `${live.outage} ${stale}`),
+    problems.length === 1 && banner("warning", "Some data could not be read.", problems[0]),
+    problems.length > 1 &&
+      element(
+        "details",
+        {},
+        element(
+          "summary",
+          {},
+          banner(
+            "warning",
+            "Some data could not be read.",
+            `Show ${counted(problems.length, "problem")}`,
+          ),
+        ),
+        element("ul", {}, ...problems.map((text) => element("li", {}, text))),
+      ),
+  ]);
+}
+
+/**
+ * @param {Severity} severity
+ * @param {string} title
+ * @param {string} detail
+ */
+const banner = (severity, title, detail) =>
+  element(
+    `div.banner.${severity}`,
+    {},
+    icon("alert"),
+    element("strong", {}, title),
+    element("span", {}, detail),
+  );
+
+/**
+ * How many causes a run has, in the colour of the worst.
+ * @param {Run[]} runs
+ */
+export function badge(runs) {
+  const found = runs.flatMap(causes);
+  const severity = found.some((each) => each.severity === "critical") ? "critical" : "warning";
+  const title = [...new Set(found.map((each) => each.rule))].join(", ");
+  return found.length > 0 && element(`span.badge.${severity}`, { title }, String(found.length));
+}
+
+/** @param {string} colour */
+export const swatch = (colour) => element("span.swatch", { style: `--run: ${colour}` });

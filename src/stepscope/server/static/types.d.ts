@@ -1,0 +1,95 @@
+// What the server sends, as docs/http-api.md describes it, and the little of Plotly that is used.
+
+type Severity = "critical" | "warning" | "info";
+type MediaKind = "histogram" | "image" | "audio" | "text" | "pr_curve";
+type Measure = "last" | "min" | "max";
+type Query = Record<string, string | number | boolean | string[] | null | undefined>;
+type Child = Node | string | null | undefined | false;
+type Option = [value: string, label: string];
+
+interface Finding {
+  rule: string;
+  severity: Severity;
+  run: string;
+  step: number | null;
+  layer: string | null;
+  tag: string | null;
+  rank: number | null;
+  message: string;
+  evidence: Record<string, unknown> | null;
+  advice: string | null;
+  caused_by: Finding | null;
+}
+
+interface Run {
+  name: string;
+  revision: string;
+  status: "running" | "finished" | "failed" | "lost" | "unknown";
+  error: string | null;
+  last_step: number | null;
+  modified: number;
+  config: Record<string, unknown> | null;
+  metrics: Record<string, Record<Measure, number | string | null>> | null;
+  findings: Finding[] | null;
+  problems: string[];
+}
+
+interface Tags {
+  name: string;
+  scalars: string[];
+  media: Record<string, MediaKind>;
+  problem: string | null;
+}
+
+interface Tensor {
+  role: string;
+  tag: string;
+  layer: string;
+}
+
+interface LayerIndex {
+  ranks: number[];
+  statistics: { role: string; name: string }[];
+  histograms: Tensor[];
+}
+
+interface MediaItem {
+  kind: MediaKind;
+  step: number;
+  files: number;
+  text?: string;
+  left_out?: number;
+  non_finite?: number;
+  figure?: Figure | null;
+}
+
+/** Plotly's schema is too large to restate. Python's tests hold the figures to it. */
+// biome-ignore lint/suspicious/noExplicitAny: see above
+type PlotlyObject = Record<string, any>;
+
+interface Figure {
+  data: PlotlyObject[];
+  layout: PlotlyObject;
+}
+
+/** A part of the page, which brings itself up to date with the URL and the runs when told to. */
+interface Part {
+  node: HTMLElement;
+  update(): void;
+}
+
+interface Card extends Part {
+  isWide?(): boolean;
+  dispose(): void;
+}
+
+interface PlotlyNode extends HTMLElement {
+  on(event: string, listener: (details: PlotlyObject) => void): void;
+  layout: PlotlyObject;
+  _fullLayout: PlotlyObject;
+}
+
+declare const Plotly: {
+  react(node: HTMLElement, figure: Figure & { config: PlotlyObject }): Promise<PlotlyNode>;
+  purge(node: HTMLElement): void;
+};

@@ -1,0 +1,137 @@
+// A chart for each tag of the shown runs.
+
+import { address } from "../api.js";
+import { choice, download, row, search, spacer, toggle, when, zoomReset } from "../controls.js";
+import { element, input, render } from "../dom.js";
+import { counted, inTagOrder, matches, naturally } from "../format.js";
+import { live } from "../live.js";
+import { NONE_SHOWN, swatch, unlessEmpty, waiting } from "../notes.js";
+import { byPrefix, PINNED, Sections } from "../sections.js";
+import { groupPattern, selection, tagsOfShown } from "../selection.js";
+import * as state from "../state.js";
+import { headlines } from "./findings.js";
+import { scalarCard, smoothing, xOptions } from "./scalar-card.js";
+
+const WEIGHTS = [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999];
+
+/** @returns {Part} */
+export function scalarsView() {
+  /** @type {string[]} */
+  let tags = [];
+  /** @type {Map<string, Set<string>>} */
+  let byRun = new Map();
+  const sections = new Sections((key) => scalarCard(key, () => ({ tags, byRun })));
+  const filtered = () => tags.filter((tag) => matches(tag, state.get("tags")));
+
+  /** @returns {import("../notes.js").Reason | null} */
+  function reason() {
+    const { found, error } = tagsOfShown();
+    if (!selection.runs.length) return NONE_SHOWN;
+    if (!found) return waiting(error);
+    if (!tags.length)
+      return [
+        "The runs shown have no scalars",
+        "Numbers given to log() or add_scalar() appear here.",
+      ];
+    return filtered().length || state.has("pin") ? null : ["No tag matches the filter"];
+  }
+
+  function showCards() {
+    const pinned = state.all("pin");
+    const groups = byPrefix(filtered().filter((tag) => !pinned.includes(tag)));
+    sections.show(
+      pinned.length ? [{ id: PINNED, title: "Pinned", keys: pinned }, ...groups] : groups,
+    );
+  }
+
+  const csv = () =>
+    address("scalars.csv", {
+      run: selection.runs.length < live.runs.length && selection.runs.map((run) => run.name),
+      tag: state.has("tags") && filtered(),
+      history: state.has("superseded") && "all",
+    });
+  const toolbar = row(
+    "div.toolbar",
+    search("tags", "Filter tags"),
+    smoothingSlider(),
+    choice("x", "X", () => xOptions(tags)),
+    row("span.segments", toggle("logx", "Log x"), toggle("logy", "Log y")),
+    choice("group", "Group", groupOptions),
+    when(() => state.get("group") === "pattern", patternBox()),
+    toggle("superseded", "Superseded"),
+    spacer(),
+    zoomReset(),
+    when(() => filtered().length, download("CSV", csv)),
+  );
+  const charts = unlessEmpty(reason, { node: sections.node, update: showCards });
+  const view = row("div.view", toolbar, row("div.scroll", headlines(), legend(), charts));
+  const update = () => {
+    const found = tagsOfShown().found ?? [];
+    byRun = new Map(found.map((each) => [each.name, new Set(each.scalars)]));
+    tags = inTagOrder(found.flatMap((each) => each.scalars));
+    view.update();
+  };
+  return { node: view.node, update };
+}
+
+/** @returns {Option[]} */
+function groupOptions() {
+  const keys = new Set(selection.runs.flatMap((run) => Object.keys(run.config ?? {})));
+  /** @type {Option[]} */
+  const byConfig = [...keys].sort(naturally).map((key) => [`config:${key}`, key]);
+  return [["", "None"], ["pattern", "Name pattern"], ...byConfig];
+}
+
+/** @returns {Part} */
+function patternBox() {
+  const { node, box, update } = search("pattern", "Pattern, as in (.*)-seed");
+  return {
+    node,
+    update() {
+      update();
+      box.setAttribute("aria-invalid", String(!groupPattern()));
+    },
+  };
+}
+
+/** @returns {Part} */
+function smoothingSlider() {
+  const value = element("output");
+  const slider = input("range", {
+    max: WEIGHTS.length - 1,
+    "aria-label": "Smoothing",
+    oninput: () => state.set({ smooth: WEIGHTS[slider.valueAsNumber] || null }),
+  });
+  const update = () => {
+    slider.valueAsNumber = WEIGHTS.findLastIndex((weight) => weight <= smoothing());
+    value.textContent = smoothing() ? String(smoothing()) : "off";
+    slider.setAttribute("aria-valuetext", value.textContent);
+  };
+  return { node: element("label.field", {}, element("span", {}, "Smooth"), slider, value), update };
+}
+
+/** @returns {Part} */
+function legend() {
+  const node = element("p.legend");
+  const update = () => {
+    const members = [...selection.groups.values()];
+    const groups = selection.groupNames.map((name) => ({
+      name,
+      size: members.filter((each) => each === name).length,
+    }));
+    node.hidden = !groups.length;
+    render(node, groups, () => [
+      ...groups.map(({ name, size }, index) =>
+        element(
+          "span",
+          {},
+          swatch(live.colours[index % live.colours.length]),
+          name,
+          element("small", {}, counted(size, "run")),
+        ),
+      ),
+      element("small", {}, "Lines are means. Bands run from the lowest to the highest."),
+    ]);
+  };
+  return { node, update };
+}
