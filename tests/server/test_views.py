@@ -1,0 +1,216 @@
+"""Every view, on real runs."""
+
+import math
+import re
+import shutil
+
+import pytest
+
+import stepscope
+from tests.helpers import log_all, serving, wait_until
+from tests.server.support import (
+    card,
+    click,
+    drag,
+    finish_loading,
+    go_to,
+    plotted,
+    settles,
+    visit,
+    walk,
+    write,
+)
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.mark.slow
+def test_the_demo_trains_diagnoses_and_shows_its_runs(tmp_path, tab):
+    with serving("demo", "--out", tmp_path) as (url, printed):
+        found = [(f.run, f.rule, f.layer) for f in stepscope.check(tmp_path) if f.layer]
+        assert [(run, rule) for run, rule, _ in found] == [
+            ("fp16-softmax", "non_finite"),
+            ("new-head", "not_updating"),
+        ]
+        assert found[0][2].endswith(".attention")
+        assert found[1][2] == "head"
+        assert all(word in printed for finding in found for word in finding)
+        losses = stepscope.load(tmp_path / "healthy").scalars().query("tag == 'train/loss'")
+        assert losses["value"].iloc[-1] < losses["value"].iloc[0] / 2
+
+        requests = []
+        tab.on("request", lambda request: requests.append(request.url))
+        tab.goto(url)
+        assert not any(walk(tab).values())
+
+        go_to(tab, "Findings")
+        assert all(word in tab.inner_text(".findings") for finding in found for word in finding)
+        tab.get_by_role("link", name="Show layer").first.click()
+        heatmap, step = tab.locator(".heatmap"), stepscope.check(tmp_path)[0].step
+        settles(heatmap, "plot.data.length", 2)  # the norms, and the NaNs
+        assert plotted(heatmap, "plot.layout.xaxis.range") == [step - 60.5, step + 60.5]
+        assert tab.inner_text(".detail h2") == found[0][2]
+        click(tab, heatmap, step - 10, "head")
+        tab.locator(".detail h2", has_text="head").wait_for()
+        assert finish_loading(tab) == []
+        assert "histogram" in tab.inner_text(".detail")
+        heatmap.locator(".plot").press("ArrowUp")
+        tab.locator(".detail h2", has_text="norm").wait_for()
+        tab.get_by_label("Statistic").select_option(label="weight update ratio")
+        settles(heatmap, "plot.data[0].y.at(-1)", "head.bias")
+        assert all(request.startswith((url, "data:", "blob:")) for request in requests)
+        tab.goto("about:blank")
+
+
+@pytest.mark.slow
+def test_every_view_of_other_tools_logs(serve, shared_data, tab):
+    served = serve(shared_data / "events")
+    runs = served("runs", wait=60)["runs"]
+    assert [problem for run in runs for problem in run["problems"]] == []
+    for tags in served("tags", run=[run["name"] for run in runs]):
+        for tag in tags["scalars"]:
+            assert served("figures/scalars", run=tags["name"], tag=tag)["data"]
+        for tag, kind in tags["media"].items():
+            assert served("media/item", run=tags["name"], tag=tag, index=0)["kind"] == kind
+    visit(tab, served, run=[run["name"] for run in runs], sweep=1)
+    notes = walk(tab)
+    assert notes["Runs"] == notes["Scalars"] == notes["Media"] == []
+    assert "no statistics of layers" in notes["Layers"][0]
+    go_to(tab, "Media")
+    for kind in "Histograms", "PR curves":
+        tab.get_by_role("button", name=kind).click()
+        assert finish_loading(tab) == []
+
+
+@pytest.mark.cloud
+def test_a_run_grows_in_s3_and_an_outage_is_announced(use_service, serve, tab):
+    service = use_service("s3")
+    with stepscope.start(f"{service.uri}/watched/a") as recorder:
+        recorder.log({"loss": 3})
+        recorder.flush()
+        wait_until(
+            lambda: any(verb == "PUT" and "tfevents" in key for verb, key in service.gate.requests)
+        )
+        visit(tab, serve(f"{service.uri}/watched"))
+        settles(card(tab, "loss"), "plot.data[0].y", [3])
+        recorder.log({"loss": 2})
+    settles(card(tab, "loss"), "plot.data[0].y", [3, 2])
+    tab.get_by_text("1 running").wait_for(state="hidden")
+    assert walk(tab)["Scalars"] == []
+    go_to(tab, "Scalars")
+    with service.gate.down():
+        tab.get_by_text("The store cannot be reached").wait_for()
+        assert plotted(card(tab, "loss"), "plot.data[0].y") == [3, 2]
+    tab.get_by_text("The store cannot be reached").wait_for(state="hidden")
+
+
+def test_a_new_run_appears_and_grows_without_losing_the_zoom(tmp_path, serve, tab):
+    visit(tab, serve(tmp_path))
+    tab.get_by_text("There are no runs").wait_for()
+    loss, rate = card(tab, "loss"), card(tab, "rate")
+    with stepscope.start(tmp_path / "live") as recorder:
+        for value in range(10):
+            recorder.log({"loss": value, "rate": 1})
+        settles(loss, "plot.data[0].y.length", 10)
+        tab.get_by_text("1 running").wait_for()
+        drag(tab, loss, 4.5, 9, y=5)
+        settles(rate, "plot.data[0].x[0]", 4)
+        zoom = plotted(rate, "plot.layout.xaxis.range")
+        tab.get_by_role("button", name="live").click()
+        recorder.log({"loss": math.nan})
+    tab.get_by_role("link", name="non_finite").wait_for()
+    tab.get_by_text("1 running").wait_for(state="hidden")
+    assert plotted(loss, "plot.layout.xaxis.range") == zoom == pytest.approx([4.5, 9], abs=0.1)
+    assert tab.get_by_role("button", name="live").get_attribute("aria-pressed") == "true"
+    loss.locator(".nsewdrag").first.dblclick(force=True)
+    settles(rate, "plot.data[0].x[0]", 0)
+
+
+def test_the_address_holds_the_view_behind_a_prefix_and_a_token(tmp_path, serve, tab):
+    for run in "ab":
+        write(tmp_path / run, **{"train/loss": [1, 10, 100], "lr": [1, 1, 1]})
+    served = serve(tmp_path, prefix="/user/me/board", token="sesame")
+    tab.goto(f"{served.url}?token=sesame#logy=1")
+    tab.get_by_role("checkbox", name="a", exact=True).uncheck()
+    card(tab, "lr").hover()
+    card(tab, "lr").get_by_role("button", name="Pin").click()
+    tab.get_by_label("Smoothing").fill("6")
+    wait_until(lambda: "smooth=0.9" in tab.evaluate("location.href"))
+    shared = tab.url
+    assert "sesame" not in shared
+    tab.goto("about:blank")
+    tab.goto(shared.replace("board/#", "board#"))
+    settles(card(tab, "train/loss"), "plot.layout.yaxis.type", "log")
+    assert plotted(card(tab, "train/loss"), "plot.data.map(line => line.name)") == ["b", "b"]
+    assert tab.locator("section .heading span").all_inner_texts() == ["Pinned", "train"]
+
+
+def test_the_keyboard_reaches_views_filters_zoom_and_themes(tmp_path, serve, tab):
+    write(tmp_path, loss=range(101), lr=[1])
+    visit(tab, serve(tmp_path))
+    settles(card(tab, "loss"), "plot.data[0].x.length", 101)
+    tab.keyboard.press("t")
+    settles(card(tab, "loss"), "plot.layout.template.layout.font.color", "#a0a4ad")
+    tab.keyboard.press("/")
+    tab.keyboard.type("los")
+    card(tab, "lr").wait_for(state="detached")
+    for _ in range(30):
+        if tab.evaluate("document.activeElement.ariaLabel") != "Chart of loss":
+            tab.keyboard.press("Tab")
+    tab.keyboard.press("+")
+    settles(card(tab, "loss"), "plot.layout.xaxis.range", [25, 75])
+    tab.keyboard.press("0")
+    settles(card(tab, "loss"), "plot.data[0].x.length", 101)
+    tab.keyboard.press("1")
+    tab.get_by_role("table").wait_for()
+    tab.go_back()
+    assert tab.get_by_label("Filter tags").input_value() == "los"
+
+
+def test_a_hidden_page_asks_nothing(tmp_path, serve, tab):
+    write(tmp_path, loss=[1])
+    tab.add_init_script("Object.defineProperty(document, 'hidden', { get: () => !window.seen })")
+    polls = []
+    tab.on("request", lambda request: "/runs?" in request.url and polls.append(request))
+    visit(tab, serve(tmp_path))
+    finish_loading(tab)
+    tab.wait_for_timeout(1500)
+    assert len(polls) == 1
+    with tab.expect_request(re.compile(r"/runs\?")):
+        tab.evaluate("window.seen = true")
+
+
+def test_damage_and_a_server_that_has_gone_are_each_explained(tmp_path, serve, browser):
+    write(tmp_path / "a", loss=range(50))
+    file = next(tmp_path.glob("a/events*"))
+    file.write_bytes(file.read_bytes().replace(b"loss", b"lost", 1))
+    served = serve(tmp_path)
+    with browser.new_page() as tab:  # the browser itself logs each refused connection
+        visit(tab, served)
+        tab.get_by_text(re.compile(r"a: .* damaged bytes")).wait_for()
+        settles(card(tab, "loss"), "plot.data[0].y.length", 49)
+        served.stop()
+        tab.get_by_text("The server is not answering.").first.wait_for()
+        shutil.rmtree(tmp_path / "a")
+        write(tmp_path / "b", loss=[7])
+        serve(tmp_path, port=int(served.url.split(":")[2].strip("/")))
+        settles(card(tab, "loss"), "plot.data[0].y", [7])
+        assert tab.inner_text("#problems") == ""
+
+
+def test_users_text_stays_text(tmp_path, serve, tab):
+    name = "<a href='x'><img src=x onerror=alert(1)>%{x}"
+    for run, value in (name, 1), ("other", name):
+        log_all(tmp_path / run, [1, 2, math.nan], tag=f"{name} loss", config={name: value})
+    with stepscope.start(tmp_path / name, resume=True) as recorder:
+        recorder.log({name: stepscope.media.Text(name)})
+    served = serve(tmp_path)
+    served("runs", wait=60)
+    visit(tab, served, sweep=1, x=f"tag:{name} loss")
+    for view in "Runs", "Findings", "Media", "Scalars":
+        go_to(tab, view)
+        finish_loading(tab)
+        assert name in tab.inner_text("main")
+        assert tab.locator("main img, aside img, main svg a, a[href=x]").count() == 0
+    click(tab, tab.locator("figure"), 2, 2)
+    assert name in tab.text_content(".hoverlayer")
