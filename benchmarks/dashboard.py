@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -168,9 +167,7 @@ def zoom(browser, folder, repeats):
         for span in 9_000_000, 100_000, 100:
             starts = rng.integers(count - span, size=3 * repeats)
             times = [page.evaluate(redraw, f"zoom:step={x}~{x + span}") for x in starts]
-            print(
-                f"  {span:9,} is drawn in {statistics.median(times):.0f} ms, at most {max(times):.0f}"
-            )
+            print(f"  {span:9,} is drawn in {np.median(times):.0f} ms, at most {max(times):.0f}")
 
 
 def live(browser, folder, repeats):

@@ -16,8 +16,8 @@ from tests.server.support import fetch
 class Served:
     """A dashboard on a thread of this process."""
 
-    def __init__(self, logdir, memory=10**9, **options):
-        self.board = Board(open_for_reading(logdir), resolve_rules(None), memory)
+    def __init__(self, logdir, memory=10**9, rules=None, **options):
+        self.board = Board(open_for_reading(logdir), resolve_rules(rules), memory)
         self._server = Server(self.board, "127.0.0.1", options.pop("port", 0), **options)
         self.url = self._server.url.partition("?")[0]
         self._thread = threading.Thread(target=self._server.run, daemon=True)

@@ -84,7 +84,7 @@ def finish_loading(tab):
     script = """() => {
         const seen = (n) => n.checkVisibility() && n.getBoundingClientRect().top < innerHeight;
         const all = (selector) => [...document.querySelectorAll(selector)].filter(seen);
-        const notes = all(".note, .empty h2").map((note) => note.textContent);
+        const notes = all(".note, .empty h2, .remark").map((note) => note.textContent);
         const isBusy = notes.some((text) => text.endsWith("…")) || all(".pending").length
             || all(".canvas:empty, .body:empty").length || all("img").some((img) => !img.complete);
         return isBusy ? null : { notes };
@@ -92,7 +92,7 @@ def finish_loading(tab):
     return wait_until(lambda: tab.evaluate(script), 90)["notes"]
 
 
-VIEWS = ["Runs", "Scalars", "Findings", "Layers", "Media"]
+VIEWS = ["Runs", "Scalars", "Findings", "Layers", "Media", "Performance"]
 
 
 def walk(tab):

@@ -8,6 +8,7 @@ from pathlib import Path
 import stepscope
 from stepscope.api.configuring import resolve_rules
 from stepscope.formats.plain import plain
+from stepscope.server.chores import Traffic
 from stepscope.server.judging import judge
 from tests.fake_bucket import unreachable
 from tests.helpers import log_all, mlp, train, wait_until
@@ -93,7 +94,7 @@ def test_an_outage_is_named_and_what_was_read_is_still_served(serve, bucket):
 def test_a_long_judgement_lets_a_chart_of_the_same_run_through(serve, tmp_path):
     write(tmp_path / "a", loss=range(100))
     board, seen = serve(tmp_path).board, []
-    opened = threading.Event()
+    opened, traffic = threading.Event(), Traffic()
 
     def look():
         with board.library.open("a"):
@@ -102,7 +103,7 @@ def test_a_long_judgement_lets_a_chart_of_the_same_run_through(serve, tmp_path):
     class Witness(stepscope.Rule):
         def observe(self, record):
             if record.step == 10:
-                board.traffic.requests = 1
+                traffic.count = 1
                 threading.Thread(target=look).start()
             elif opened.is_set():
                 seen.append(record.step)
@@ -110,10 +111,10 @@ def test_a_long_judgement_lets_a_chart_of_the_same_run_through(serve, tmp_path):
 
     def wait_for_the_chart():
         assert opened.wait(30)
-        board.traffic.requests = 0
+        traffic.count = 0
 
-    board.traffic.wait_for_a_lull = wait_for_the_chart
-    judge(board.catalog.find("a"), board.library, resolve_rules([Witness()]), board.traffic)
+    traffic.wait_for_a_lull = wait_for_the_chart
+    judge(board.library, resolve_rules([Witness()]), traffic, board.catalog.find("a"))
     assert seen == list(range(11, 100))
 
 

@@ -27,9 +27,7 @@ def test_one_spike_in_a_million_points_shows_and_zooms_down_to_its_neighbours(tm
     values = np.ones(1_000_000)
     values[654_321] = 9
     write(tmp_path, height=values.tolist())
-    served = serve(tmp_path)
-    served.board.traffic.requests += 1  # judging a million points would only slow the test
-    visit(tab, served)
+    visit(tab, serve(tmp_path, rules=[]))
     chart = card(tab, "height")
     settles(chart, "plot.data[0].x[plot.data[0].y.indexOf(9)]", 654_321)
     for reach in 30_000, 1500, 75:

@@ -1,5 +1,6 @@
 """Every view, on real runs."""
 
+import gzip
 import math
 import re
 import shutil
@@ -7,7 +8,7 @@ import shutil
 import pytest
 
 import stepscope
-from tests.helpers import log_all, serving, wait_until
+from tests.helpers import log_all, mlp, serving, train, wait_until
 from tests.server.support import (
     card,
     click,
@@ -41,7 +42,9 @@ def test_the_demo_trains_diagnoses_and_shows_its_runs(tmp_path, tab):
         requests = []
         tab.on("request", lambda request: requests.append(request.url))
         tab.goto(url)
-        assert not any(walk(tab).values())
+        notes = walk(tab)
+        assert not any(notes[view] for view in notes if view != "Performance")
+        assert plotted(card(tab, "The mean step, by rank"), "plot.data.length") >= 3
 
         go_to(tab, "Findings")
         assert all(word in tab.inner_text(".findings") for finding in found for word in finding)
@@ -49,7 +52,7 @@ def test_the_demo_trains_diagnoses_and_shows_its_runs(tmp_path, tab):
         heatmap, step = tab.locator(".heatmap"), stepscope.check(tmp_path)[0].step
         settles(heatmap, "plot.data.length", 2)  # the norms, and the NaNs
         assert plotted(heatmap, "plot.layout.xaxis.range") == [step - 60.5, step + 60.5]
-        assert tab.inner_text(".detail h2") == found[0][2]
+        assert tab.inner_text(".detail h2 code") == found[0][2]
         click(tab, heatmap, step - 10, "head")
         tab.locator(".detail h2", has_text="head").wait_for()
         assert finish_loading(tab) == []
@@ -75,10 +78,11 @@ def test_every_view_of_other_tools_logs(serve, shared_data, tab):
     visit(tab, served, run=[run["name"] for run in runs], sweep=1)
     notes = walk(tab)
     assert notes["Runs"] == notes["Scalars"] == notes["Media"] == []
+    assert "no timings or traces" in notes["Performance"][0]
     assert "no statistics of layers" in notes["Layers"][0]
     go_to(tab, "Media")
     for kind in "Histograms", "PR curves":
-        tab.get_by_role("button", name=kind).click()
+        tab.get_by_role("button", name=kind, exact=True).click()
         assert finish_loading(tab) == []
 
 
@@ -146,25 +150,25 @@ def test_the_address_holds_the_view_behind_a_prefix_and_a_token(tmp_path, serve,
 
 
 def test_the_keyboard_reaches_views_filters_zoom_and_themes(tmp_path, serve, tab):
-    write(tmp_path, loss=range(101), lr=[1])
+    write(tmp_path, score=range(101), lr=[1])
     visit(tab, serve(tmp_path))
-    settles(card(tab, "loss"), "plot.data[0].x.length", 101)
+    settles(card(tab, "score"), "plot.data[0].x.length", 101)
     tab.keyboard.press("t")
-    settles(card(tab, "loss"), "plot.layout.template.layout.font.color", "#a0a4ad")
+    settles(card(tab, "score"), "plot.layout.template.layout.font.color", "#a0a4ad")
     tab.keyboard.press("/")
-    tab.keyboard.type("los")
+    tab.keyboard.type("sco")
     card(tab, "lr").wait_for(state="detached")
     for _ in range(30):
-        if tab.evaluate("document.activeElement.ariaLabel") != "Chart of loss":
+        if tab.evaluate("document.activeElement.ariaLabel") != "Chart of score":
             tab.keyboard.press("Tab")
     tab.keyboard.press("+")
-    settles(card(tab, "loss"), "plot.layout.xaxis.range", [25, 75])
+    settles(card(tab, "score"), "plot.layout.xaxis.range", [25, 75])
     tab.keyboard.press("0")
-    settles(card(tab, "loss"), "plot.data[0].x.length", 101)
+    settles(card(tab, "score"), "plot.data[0].x.length", 101)
     tab.keyboard.press("1")
     tab.get_by_role("table").wait_for()
     tab.go_back()
-    assert tab.get_by_label("Filter tags").input_value() == "los"
+    assert tab.get_by_label("Filter tags").input_value() == "sco"
 
 
 def test_a_hidden_page_asks_nothing(tmp_path, serve, tab):
@@ -214,3 +218,41 @@ def test_users_text_stays_text(tmp_path, serve, tab):
         assert tab.locator("main img, aside img, main svg a, a[href=x]").count() == 0
     click(tab, tab.locator("figure"), 2, 2)
     assert name in tab.text_content(".hoverlayer")
+
+
+def test_each_ranks_layers_and_time_and_the_traces_of_a_job(
+    tmp_path, shared_data, serve, tab, monkeypatch
+):
+    for rank in range(2):
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        monkeypatch.setenv("RANK", str(rank))
+        train(tmp_path / "job", mlp(seed=rank), 20)
+    for name in "job", "only traces":
+        (folder := tmp_path / name / "plugins" / "profile" / "first").mkdir(parents=True)
+        for trace in (shared_data / "traces" / "hta-two-ranks").glob("*.gz"):
+            shutil.copy(trace, folder / trace.name.replace(".json", ".pt.trace.json"))
+    served, traces = serve(tmp_path), stepscope.read_traces(tmp_path / "job")
+    assert [run["name"] for run in served("runs")["runs"]] == ["job", "only traces"]
+    visit(tab, served, view="layers", focus="job", statistic="weight/norm")
+    for rank in 1, 0:
+        tab.get_by_label("Rank").select_option(str(rank))
+        stats = stepscope.load(tmp_path / "job").stats(layer="0", rank=rank)
+        norm = math.hypot(*stats.query("role == 'weight' and step == 0")["norm"])
+        settles(tab.locator(".heatmap"), "plot.data[0].customdata[0][0]", pytest.approx(norm))
+
+    visit(tab, served, view="performance", focus="job")
+    settles(card(tab, "The mean step, by rank"), "plot.data[0].y", ["rank 0", "rank 1"])
+    tab.get_by_role("button", name="System").click()
+    timeline = card(tab, "The host and the job, on one time axis")
+    end = plotted(timeline, "plot.layout.xaxis.range[1]")
+    timeline.locator(".plot").press("+")
+    settles(timeline, "plot.layout.xaxis.range", pytest.approx([end / 4, 3 * end / 4], rel=1e-3))
+    tab.get_by_label("Trace", exact=True).select_option(label="rank 1")
+    assert traces[1].kernels()["name"][0] in card(tab, "Kernels · rank 1").text_content()
+    gpu = traces[0].breakdown()
+    assert f"{gpu.idle_us / gpu.span_us:.1%}" in card(tab, "The GPU's time").text_content()
+    with tab.expect_download() as download:
+        tab.get_by_role("link", name="Merged trace").click()
+    traces.merge(tmp_path / "expected.json")
+    merged = gzip.decompress(download.value.path().read_bytes())
+    assert merged == (tmp_path / "expected.json").read_bytes()

@@ -1,6 +1,7 @@
 """The web application: the API's routes, and the page's files."""
 
 import mimetypes
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,12 +9,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
+from starlette.types import Receive, Scope, Send
 
 from stepscope.errors import NotFoundError, StepscopeError, StorageError
 from stepscope.server.access import Guard
 from stepscope.server.board import Board
 from stepscope.server.replies import refusal
-from stepscope.server.routes import layers, media, runs, scalars
+from stepscope.server.routes import layers, media, performance, runs, scalars
 
 API = "/api/v1"
 
@@ -23,7 +25,7 @@ def create_app(board: Board, token: str | None, prefix: str = "") -> Guard:
     app = FastAPI(title="stepscope", openapi_url=None, redirect_slashes=False)
     app.state.board = board
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say otherwise
-    for module in runs, scalars, layers, media:
+    for module in runs, scalars, layers, media, performance:
         app.include_router(module.router, prefix=prefix + API)
 
     @app.exception_handler(StepscopeError)
@@ -51,4 +53,10 @@ def create_app(board: Board, token: str | None, prefix: str = "") -> Guard:
             return RedirectResponse(f"./{prefix.rpartition('/')[2]}/")
 
     app.mount(f"{prefix}/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
-    return Guard(app, token)
+
+    async def attend(scope: Scope, receive: Receive, send: Send) -> None:
+        # A request for the runs may be waiting for the very work that others hold back.
+        with nullcontext() if scope["path"] == f"{prefix}{API}/runs" else board.requests.busy():
+            await app(scope, receive, send)
+
+    return Guard(attend, token)

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from stepscope.api.configuring import RuleSet
@@ -26,10 +27,13 @@ class _Row(NamedTuple):
 
 class Board:
     def __init__(self, store: Store, rules: RuleSet, memory: int) -> None:
-        self.store, self.catalog, self.traffic = store, Catalog(store), Traffic()
+        # Requests come first, then listing and reading, and judging last.
+        self._reading = Traffic()
+        self.requests = Traffic(part_of=self._reading)
+        self.store, self.catalog = store, Catalog(store, self._reading.busy)
         self.library = Library(store, self.catalog, memory)
-        self.digests = Chore(self._digest, self.traffic)
-        self._verdicts = Chore(lambda r: judge(r, self.library, rules, self.traffic), self.traffic)
+        self.digests = Chore(self._digest, self.requests)
+        self._verdicts = Chore(partial(judge, self.library, rules, self._reading), self._reading)
         self._rows: dict[str, _Row] = {}
         self._life = os.urandom(4).hex()
         self._version = self._last_removal = 0
@@ -67,7 +71,7 @@ class Board:
             }
 
     def _digest(self, run: Listed) -> Digest:
-        with self.library.open(run.name, in_passing=True) as opened:
+        with self._reading.busy(), self.library.open(run.name, in_passing=True) as opened:
             return digest(opened.contents)
 
     def _row(self, run: Listed) -> _Row:
@@ -83,6 +87,7 @@ class Board:
             "status": run.status,
             "error": run.error,
             "last_step": read.last_step if read and run.last_step is None else run.last_step,
+            "ranks": run.ranks,
             "modified": run.modified,
             "config": read.config if read else None,
             "metrics": read.metrics if read else None,

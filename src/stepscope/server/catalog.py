@@ -3,7 +3,8 @@
 import itertools
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from stepscope.errors import NotFoundError, StepscopeError
@@ -12,6 +13,7 @@ from stepscope.read.contents import Listing, RunContents
 from stepscope.read.logdir import Logdir
 from stepscope.read.status import Status
 from stepscope.server.confined import ConfinedStore
+from stepscope.server.listing import Others, Remembering, others_by_folder
 from stepscope.storage.local import LocalStore
 from stepscope.storage.store import Store
 
@@ -30,25 +32,31 @@ class Listed:
     """Its folder, with anything that is not Unicode spelt out, so that a URL can hold it."""
     folder: str
     files: Listing
+    others: Others
+    """What may be its traces, by their paths within it."""
     revision: int
     """Changes whenever there is more to read or to judge, and never comes back."""
     status: Status
     error: str | None
     last_step: int | None
+    ranks: list[int]
     modified: float
     held_out: tuple[str, ...]
     training: str | None
 
 
 class Catalog:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, busy: Callable[[], AbstractContextManager[None]]) -> None:
+        self._busy = busy
         self.uri = store.uri
         self.pause = _LOCAL_PAUSE if isinstance(store, LocalStore) else _REMOTE_PAUSE
         """The seconds for which a listing is good."""
         self.runs: Mapping[str, Listed] = {}
         self.problems: list[str] = []
         """Why each run that is left out could not be opened."""
-        self._store, self._logdir = store, Logdir(store)
+        self._store, self._listed_store = store, Remembering(store)
+        self._logdir = Logdir(self._listed_store)
+        self._only_traces: dict[str, RunContents] = {}
         self._revisions = itertools.count()
         self._states: dict[str, object] = {}
         self._lock = threading.Lock()
@@ -86,7 +94,8 @@ class Catalog:
 
     def _try_listing(self) -> None:
         try:
-            self._list()
+            with self._busy():
+                self._list()
             self._failure = None
         except StepscopeError as error:
             self._failure, self._due = str(error), time.monotonic() + self.pause
@@ -94,7 +103,15 @@ class Catalog:
     def _list(self) -> None:
         began = time.monotonic()
         self._logdir.refresh()
-        self.runs = {text(name): self._listed(run) for name, run in self._logdir.runs.items()}
+        others = others_by_folder(self._listed_store.listing, set(self._logdir.names))
+        self._only_traces = {
+            name: self._only_traces.get(name) or RunContents(self._store, name)
+            for name in sorted(others.keys() - self._logdir.names)
+        }
+        self.runs = {
+            text(name): self._listed(run, others.get(name, ()))
+            for name, run in (self._logdir.runs | self._only_traces).items()
+        }
         self._states = {name: self._states[name] for name in self.runs}
         left_out = self._store.left_out if isinstance(self._store, ConfinedStore) else []
         self.problems = [str(error) for error in self._logdir.unreadable.values()] + [
@@ -104,22 +121,24 @@ class Catalog:
         self._ended = time.monotonic()
         self._due = max(began + self.pause, self._ended + _REST * (self._ended - began))
 
-    def _listed(self, run: RunContents) -> Listed:
+    def _listed(self, run: RunContents, others: Others) -> Listed:
         name, last = text(run.name), self.runs.get(text(run.name))
         notes = [(len(each.gaps), each.config) for each in run.manifests]
         state = (run.training, notes, [(each, each.revision) for each in (run, *run.held_out)])
         is_same, self._states[name] = self._states.get(name) == state, state
-        if last and is_same and last.files == run.files:
+        if last and is_same and (last.files, last.others) == (run.files, others):
             return last
         return Listed(
             name,
             run.name,
             run.files,
+            others,
             last.revision if last and is_same else next(self._revisions),
             run.status,
             run.latest.error if run.latest else None,
             run.last_step,
-            run.modified,
+            sorted({source.rank for source in run.sources}),
+            max(entry.modified for _, entry in (*run.files.values(), *others)),
             tuple(text(each.name) for each in run.held_out),
             text(run.training.name) if run.training else None,
         )

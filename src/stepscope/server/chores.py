@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Generic, NamedTuple, TypeVar
 
 from stepscope.errors import StepscopeError, describe
@@ -19,25 +19,28 @@ _RETRY_AFTER = 5.0
 
 
 class Traffic:
-    """Whether anyone is waiting for a chart. Python runs one thread at a time, so it matters."""
+    """Whether more urgent work is going on. Python runs one thread at a time, so it matters."""
 
-    def __init__(self) -> None:
-        self.requests = 0
+    def __init__(self, part_of: "Traffic | None" = None) -> None:
+        self.count = 0
+        self._part_of = part_of
         self._ended = 0.0
+        self._lock = threading.Lock()
 
     @contextmanager
-    def request(self) -> Iterator[None]:
-        """Only for the event loop's thread."""
-        self.requests += 1
+    def busy(self) -> Iterator[None]:
+        with self._lock:
+            self.count += 1
         try:
-            yield
+            with self._part_of.busy() if self._part_of else nullcontext():
+                yield
         finally:
-            self.requests -= 1
-            self._ended = time.monotonic()
+            with self._lock:
+                self.count, self._ended = self.count - 1, time.monotonic()
 
     def wait_for_a_lull(self, patience: float = 2.0) -> None:
         deadline = time.monotonic() + patience
-        while (now := time.monotonic()) < deadline and (self.requests or now < self._ended + _LULL):
+        while (now := time.monotonic()) < deadline and (self.count or now < self._ended + _LULL):
             time.sleep(_LULL / 2)
 
 

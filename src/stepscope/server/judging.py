@@ -24,7 +24,7 @@ class _GiveWay(Rule):
         self._traffic, self._pause = traffic, pause
 
     def observe(self, record: Record) -> Iterator[Finding]:
-        if self._traffic.requests:
+        if self._traffic.count:
             self._pause()
         return iter(())
 
@@ -32,8 +32,10 @@ class _GiveWay(Rule):
         return self
 
 
-def judge(listed: Listed, library: Library, rules: RuleSet, traffic: Traffic) -> list[Finding]:
+def judge(library: Library, rules: RuleSet, traffic: Traffic, listed: Listed) -> list[Finding]:
     """What ``check`` says of a run that has ended, and what the live rules said of any other."""
+    if not listed.files:  # it has only traces
+        return []
     with ExitStack() as stack:
         names = [listed.name, *listed.held_out, *filter(None, [listed.training])]
         runs = {name: stack.enter_context(library.open(name, in_passing=True)) for name in names}

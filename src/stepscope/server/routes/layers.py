@@ -12,8 +12,10 @@ from stepscope.charts.scalars import Axes, Curve, scalar_figure
 from stepscope.errors import NotFoundError
 from stepscope.read.downsample import LayerGrid
 from stepscope.read.layers import Layers, Statistic
+from stepscope.records import Finding
+from stepscope.server.board import Board
 from stepscope.server.replies import reply
-from stepscope.server.routes.parameters import Attended, Colour, Width, Zoom
+from stepscope.server.routes.parameters import Colour, Served, Width, Zoom
 
 _MAX_CELLS = 150_000
 _MAX_CURVES = 40
@@ -23,7 +25,7 @@ _SPAN_DECADES = ("norm", "l1_norm", "std", "update_ratio", "abs_mean", "abs_max"
 router = APIRouter()
 
 
-def _layers(board: Attended, run: str, rank: Annotated[int | None, Query(ge=0)] = None) -> Layers:
+def _layers(board: Served, run: str, rank: Annotated[int | None, Query(ge=0)] = None) -> Layers:
     with board.library.open(run) as opened:
         ranks = opened.keep("ranks", opened.contents.measured)
         if rank is not None and rank not in ranks:
@@ -36,12 +38,9 @@ OfRank = Annotated[Layers, Depends(_layers)]
 
 
 @router.get("/layers")
-def index(board: Attended, run: str, layers: OfRank) -> Response:
-    with board.library.open(run) as opened:
-        ranks = sorted({source.rank for source in opened.contents.sources})
+def index(layers: OfRank) -> Response:
     return reply(
         {
-            "ranks": ranks,
             "statistics": [each._asdict() for each in layers.statistics],
             "histograms": [each._asdict() for each in layers.with_histograms],
         }
@@ -50,7 +49,7 @@ def index(board: Attended, run: str, layers: OfRank) -> Response:
 
 @router.get("/figures/layers")
 def heatmap(
-    board: Attended,
+    board: Served,
     run: str,
     layers: OfRank,
     window: Zoom,
@@ -72,14 +71,14 @@ def heatmap(
     names = [grid.layers[row] for row in rows]
     grid = LayerGrid(names, grid.steps, grid.norms[rows], grid.non_finite[rows])
     is_log = statistic in _SPAN_DECADES
-    figure = layer_heatmap(grid, board.findings(run), is_log=is_log, window=window)
+    figure = layer_heatmap(grid, _findings(board, run), is_log=is_log, window=window)
     figure["layout"]["meta"] = {"layers": [owners[row] for row in rows]}
     return reply(figure)
 
 
 @router.get("/figures/layer")
 def curves(
-    board: Attended,
+    board: Served,
     run: str,
     layers: OfRank,
     window: Zoom,
@@ -97,7 +96,7 @@ def curves(
         return reply(None)
     is_log = statistic in _SPAN_DECADES and not any((c.series.values <= 0).any() for c in drawn)
     figure = scalar_figure(drawn, [], width, Axes(window, y_is_log=is_log))
-    figure["layout"]["shapes"] = finding_lines(board.findings(run))
+    figure["layout"]["shapes"] = finding_lines(_findings(board, run))
     figure["layout"]["meta"] = {"left_out": len(found) - len(drawn)}
     return reply(figure)
 
@@ -113,3 +112,8 @@ def histograms(
     if not found:
         return reply(None)
     return reply(histograms_figure(found[:: -(-len(found) // _MAX_HISTOGRAMS)], colour, window))
+
+
+def _findings(board: Board, run: str) -> list[Finding]:
+    """Those about speed or the job as a whole say nothing of a layer."""
+    return [each for each in board.findings(run) if (each.layer, each.tag) != (None, None)]

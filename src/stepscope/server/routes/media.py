@@ -12,7 +12,7 @@ from stepscope.read.distributions import Distribution
 from stepscope.read.media import StoredMedia
 from stepscope.records import AudioData, HistogramData, ImageData, MediaData, PrCurveData
 from stepscope.server.replies import reply
-from stepscope.server.routes.parameters import Attended, Colour, Index
+from stepscope.server.routes.parameters import Colour, Index, Served
 from stepscope.storage.parallel import in_parallel
 
 _MAX_HISTOGRAMS = 100
@@ -28,7 +28,7 @@ _SIGNATURES = {
 router = APIRouter()
 
 
-def _items(board: Attended, run: str, tag: str) -> list[StoredMedia]:
+def _items(board: Served, run: str, tag: str) -> list[StoredMedia]:
     with board.library.open(run) as opened:
         if tag not in opened.contents.media_tags():
             raise NotFoundError(f"{run} has no media tagged {tag!r}.")

@@ -1,12 +1,10 @@
 """What several routes take, and the limits on it."""
 
 import math
-from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Depends, HTTPException, Query, Request
 from pydantic import StringConstraints
-from starlette.concurrency import run_in_threadpool
 
 from stepscope.read.downsample import Window
 from stepscope.server.board import Board
@@ -21,12 +19,11 @@ Colour = Annotated[str, StringConstraints(pattern=r"^#[0-9a-fA-F]{6}$")]
 _Bound = Annotated[float | None, Query(allow_inf_nan=False)]
 
 
-async def _attended(request: Request) -> AsyncIterator[Board]:
+def _board(request: Request) -> Board:
     board: Board = request.app.state.board
-    with board.traffic.request():
-        # The page keeps the listing fresh by asking for the runs. Another program may never ask.
-        await run_in_threadpool(board.catalog.refresh, 1.0, _STALE_AFTER)
-        yield board
+    # The page keeps the listing fresh by asking for the runs. Another program may never ask.
+    board.catalog.refresh(patience=1, good_for=_STALE_AFTER)
+    return board
 
 
 async def _window(start: _Bound = None, end: _Bound = None, log_x: bool = False) -> Window:
@@ -36,6 +33,5 @@ async def _window(start: _Bound = None, end: _Bound = None, log_x: bool = False)
     return window
 
 
-Attended = Annotated[Board, Depends(_attended)]
-"""The board, with its background work held back until the request has been answered."""
+Served = Annotated[Board, Depends(_board)]
 Zoom = Annotated[Window, Depends(_window)]

@@ -10,7 +10,7 @@ from stepscope.errors import StepscopeError
 from stepscope.server.board import Board
 from stepscope.server.digests import digest
 from stepscope.server.replies import reply
-from stepscope.server.routes.parameters import Attended, Runs
+from stepscope.server.routes.parameters import Runs, Served
 from stepscope.storage.parallel import in_parallel
 
 router = APIRouter()
@@ -35,7 +35,7 @@ def runs(
 
 
 @router.get("/tags")
-def tags(board: Attended, run: Runs) -> Response:
+def tags(board: Served, run: Runs) -> Response:
     def of(name: str) -> dict[str, Any]:
         try:
             with board.library.open(name) as opened:
@@ -51,7 +51,7 @@ def tags(board: Attended, run: Runs) -> Response:
 
 @router.get("/figures/sweep")
 def sweep(
-    board: Attended,
+    board: Served,
     run: Runs,
     key: Annotated[list[str], Query(max_length=16)],
     tag: str,

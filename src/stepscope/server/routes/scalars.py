@@ -1,13 +1,11 @@
 """Scalars, as a figure and as CSV."""
 
-import tempfile
 from collections.abc import Iterator
-from functools import partial
 from itertools import cycle
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response
-from fastapi.responses import StreamingResponse
 
 from stepscope.charts.figure import RUN_COLOURS
 from stepscope.charts.scalars import Axes, Curve, scalar_figure
@@ -18,18 +16,17 @@ from stepscope.records import Finding
 from stepscope.rules.tags import is_loss
 from stepscope.server.board import Board
 from stepscope.server.curves import X_TAG, Reading, curve_of
-from stepscope.server.replies import attachment, reply
-from stepscope.server.routes.parameters import MAX_RUNS, Attended, Colour, Runs, Width, Zoom
+from stepscope.server.replies import download, reply
+from stepscope.server.routes.parameters import MAX_RUNS, Colour, Runs, Served, Width, Zoom
 
 _MAX_POINTS = 400_000
-_CHUNK = 1 << 20
 
 router = APIRouter()
 
 
 @router.get("/figures/scalars")
 def figure(
-    board: Attended,
+    board: Served,
     window: Zoom,
     run: Runs,
     tag: Annotated[list[str], Query(max_length=10)],
@@ -59,25 +56,16 @@ def figure(
 
 @router.get("/scalars.csv")
 def csv(
-    board: Attended,
+    board: Served,
     run: Annotated[list[str] | None, Query(max_length=MAX_RUNS)] = None,
     tag: Annotated[list[str] | None, Query(max_length=1000)] = None,
     history: History = "latest",
 ) -> Response:
-    # Whole before it is sent, so that a store's failure is an error and not a short file.
-    draft = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        write_csv(_rows(board, run or list(board.catalog.runs), tag, history), draft)
-    except BaseException:
-        draft.close()
-        raise
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            write_csv(_rows(board, run or list(board.catalog.runs), tag, history), file)
 
-    def chunks() -> Iterator[bytes]:
-        with draft:
-            draft.seek(0)
-            yield from iter(partial(draft.read, _CHUNK), b"")
-
-    return StreamingResponse(chunks(), media_type="text/csv", headers=attachment("scalars.csv"))
+    return download("scalars.csv", "text/csv", write)
 
 
 def _rows(

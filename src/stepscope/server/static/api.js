@@ -50,6 +50,16 @@ export class Resource {
     return this.value;
   }
 
+  /**
+   * As `want`, but with nothing while the value is that of another URL.
+   * @param {string} url
+   * @param {unknown} revision
+   */
+  exactly(url, revision) {
+    this.want(url, revision);
+    return this.url === url ? this.value : undefined;
+  }
+
   async #fetch() {
     const { url, key } = this.#wanted;
     if (this.#busy || (key === this.#asked && Date.now() < this.#retryAt)) return;

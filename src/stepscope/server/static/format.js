@@ -56,6 +56,12 @@ export function setting(value) {
   return String(Number.isInteger(value) ? value : Number(value.toPrecision(6)));
 }
 
+/** @param {number} value */
+export function microseconds(value) {
+  if (value < 1e3) return `${value.toFixed(0)} µs`;
+  return value < 1e6 ? `${number(value / 1e3, 3)} ms` : `${number(value / 1e6, 3)} s`;
+}
+
 /** @param {number} time In Unix seconds. */
 export function ago(time) {
   const minutes = Math.floor((Date.now() / 1000 - time) / 60);

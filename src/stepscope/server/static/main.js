@@ -13,6 +13,7 @@ import { switchTheme } from "./theme.js";
 import { findingsView } from "./views/findings.js";
 import { layersView } from "./views/layers.js";
 import { mediaView } from "./views/media.js";
+import { performanceView } from "./views/performance.js";
 import { runsView } from "./views/runs.js";
 import { scalarsView } from "./views/scalars.js";
 
@@ -23,6 +24,7 @@ const views = new Map([
   ["findings", findingsView()],
   ["layers", layersView()],
   ["media", mediaView()],
+  ["performance", performanceView()],
 ]);
 const picker = sidebar();
 const nothing = unlessEmpty(

@@ -56,6 +56,10 @@ export class Sections {
       this.node,
       [...this.#sections.values()].map((section) => section.node),
     );
+    this.node.classList.toggle(
+      "plain",
+      groups.length === 1 && groups[0].id === "/" && !state.has("closed"),
+    );
     for (const { id, title, keys } of groups) this.#sections.get(id)?.show(title, keys, columns);
   }
 }

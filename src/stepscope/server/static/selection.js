@@ -88,7 +88,8 @@ export function colourOf(name) {
  * @param {boolean} shown
  */
 export function show(runs, shown) {
-  const others = selection.runs.filter((run) => !runs.includes(run));
+  const names = new Set(runs.map((run) => run.name));
+  const others = selection.runs.filter((run) => !names.has(run.name));
   showOnly(shown ? [...others, ...runs] : others);
 }
 
@@ -112,5 +113,6 @@ export function tagsOfShown() {
   const url = address("tags", { run: runs.map((run) => run.name) });
   const revision = runs.map((run) => [run.revision, run.problems]);
   const found = tags.want(url, revision)?.filter((each) => isShown(each.name));
-  return { found: found?.length ? found : undefined, error: tags.error };
+  const isRead = found?.some((each) => !each.problem);
+  return { found: isRead ? found : undefined, error: tags.error || found?.[0]?.problem || "" };
 }

@@ -27,6 +27,7 @@ interface Run {
   status: "running" | "finished" | "failed" | "lost" | "unknown";
   error: string | null;
   last_step: number | null;
+  ranks: number[];
   modified: number;
   config: Record<string, unknown> | null;
   metrics: Record<string, Record<Measure, number | string | null>> | null;
@@ -48,7 +49,6 @@ interface Tensor {
 }
 
 interface LayerIndex {
-  ranks: number[];
   statistics: { role: string; name: string }[];
   histograms: Tensor[];
 }
@@ -61,6 +61,42 @@ interface MediaItem {
   left_out?: number;
   non_finite?: number;
   figure?: Figure | null;
+}
+
+interface TimingIndex {
+  ranks: number[];
+  has_phases: boolean;
+  hosts: string[];
+}
+
+interface Profile {
+  name: string;
+  steps: [first: number, last: number] | null;
+  traces: number;
+}
+
+interface Cost {
+  name: string;
+  count: number;
+  self_us: number;
+  total_us: number;
+}
+
+interface ProfileSummary {
+  notes: string[];
+  straggler: string | null;
+  waits: ({ source: string } & Record<
+    "collectives" | "late" | "caused_us" | "waited_us",
+    number
+  >)[];
+  traces: {
+    file: string;
+    rank: number | null;
+    breakdown: Record<`${"span" | "idle" | "compute" | "communication" | "overlap"}_us`, number>;
+    kernels: Cost[];
+    operators: Cost[];
+  }[];
+  functions: { rank: number; costs: Cost[] }[];
 }
 
 /** Plotly's schema is too large to restate. Python's tests hold the figures to it. */

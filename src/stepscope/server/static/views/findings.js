@@ -70,13 +70,14 @@ export function findingsView() {
 }
 
 /**
- * The worst causes in the runs shown, a line each.
+ * The worst causes, a line each.
+ * @param {() => Finding[]} worst
  * @returns {Part}
  */
-export function headlines() {
+export function headlines(worst = () => worstFirst(selection.runs).flatMap(causes)) {
   const node = element("div.card.headlines");
   const update = () => {
-    const found = worstFirst(selection.runs).flatMap(causes);
+    const found = worst();
     const left = found.length - HEADLINES;
     node.hidden = !found.length;
     render(node, [found, found.map((each) => colourOf(each.run)), state.linkTo({})], () => [
@@ -84,7 +85,7 @@ export function headlines() {
         element(
           "a",
           {
-            href: placeOf(each)?.href ?? state.linkTo({ view: "findings" }),
+            href: placeOf(each).href,
             "data-key": each.run + each.message,
           },
           element(`span.severity.${each.severity}`, {}, each.rule),
@@ -151,13 +152,12 @@ function entry(finding) {
       step !== null && element("span.muted", {}, `step ${whole(step)}`),
       rank !== null && element("span.muted", {}, `rank ${rank}`),
       (layer || tag) && element("code", {}, layer || tag),
-      place &&
-        element(
-          "a.button",
-          { href: place.href, "data-key": run + message },
-          place.label,
-          icon("arrow"),
-        ),
+      element(
+        "a.button",
+        { href: place.href, "data-key": run + message },
+        place.label,
+        icon("arrow"),
+      ),
     ),
     element("p", {}, message),
     advice && element("p.advice", {}, advice),
@@ -219,7 +219,12 @@ function placeOf({ run, step, layer, tag, rank }) {
     const href = state.linkTo({ view: "layers", focus: run, layer, rank, layers: null, ...zoom });
     return { href, label: "Show layer" };
   }
-  if (tag === null) return null;
+  if (tag === null) {
+    return {
+      href: state.linkTo({ view: "performance", focus: run, rank: null }),
+      label: "Show performance",
+    };
+  }
   const shown = isShown(run) ? {} : { run: [...selection.runs.map((each) => each.name), run] };
   const href = state.linkTo({ view: "scalars", focus: run, tags: tag, x: null, ...shown, ...zoom });
   return { href, label: "Show curve" };

@@ -83,7 +83,7 @@ export function layerDetail(context) {
       element(
         "h2",
         {},
-        element("code", {}, layer || "(model)"),
+        element("span", {}, "Layer ", element("code", {}, layer || "(model)")),
         element("button.quiet", close, icon("close")),
       ),
       ...found.map(({ severity, rule, step, message }) =>
@@ -107,7 +107,9 @@ function smallChart(title) {
   const plot = new Plot({
     empty: "Not measured for this layer here.",
     decorate: ({ data, layout }) => {
-      const lines = data.filter((trace) => trace.line?.color);
+      const lines = data.filter(
+        (trace) => trace.line?.color && trace.meta.run !== state.get("layer"),
+      );
       const rest = Math.max(0, lines.length - MAX_NAMED) + (layout.meta?.left_out ?? 0);
       layout.xaxis.title = undefined;
       layout.xaxis.range ??= [

@@ -27,9 +27,9 @@ export function layersView() {
     ]),
   );
   const rank = choice("rank", "Rank", () =>
-    (index?.ranks ?? []).map((each) => [`${each}`, `${each}`]),
+    (focusedRun()?.ranks ?? []).map((each) => [`${each}`, `${each}`]),
   );
-  const subject = () => ({ run: focusedRun()?.name, rank: state.get("rank") || null });
+  const subject = () => ({ run: focusedRun()?.name, rank: rank.value() || null });
   const heatmap = new Plot({
     empty: "No layer has this statistic here.",
     onClick: (point, figure) =>
@@ -97,7 +97,7 @@ export function layersView() {
       search("layers", "Filter layers"),
       when(focusedRun, runMenu()),
       when(() => index?.statistics.length, statistic),
-      when(() => (index?.ranks.length ?? 0) > 1, rank),
+      when(() => focusedRun()?.ranks.length > 1, rank),
       spacer(),
       zoomReset(),
     ),
@@ -114,9 +114,7 @@ export function layersView() {
     ),
   );
   const update = () => {
-    const url = address("layers", subject());
-    if (focusedRun()) resource.want(url, focusedRun().revision);
-    index = resource.url === url ? resource.value : undefined;
+    index = focusedRun() && resource.exactly(address("layers", subject()), focusedRun().revision);
     view.update();
   };
   return { node: view.node, update };

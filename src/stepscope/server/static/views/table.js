@@ -111,7 +111,7 @@ function cell(run, column, digits) {
 /** @param {Run} run */
 function findings(run) {
   if (run.problems.length && !causes(run).length)
-    return element("span.severity.warning", { title: run.problems.join("\n") }, "damaged");
+    return element("span.severity.warning", { title: run.problems.join("\n") }, "unreadable");
   if (!run.findings) return element("span.pending", { title: "Checking…" });
   const found = causes(run);
   const worst = found.find((each) => each.severity === "critical") ?? found[0];

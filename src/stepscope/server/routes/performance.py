@@ -1,0 +1,70 @@
+"""Where a run's time went: its steps, its hosts and its traces.
+
+What reads traces needs pandas, so it is imported when first used and not at the server's start.
+"""
+
+import math
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Response
+
+from stepscope.charts import performance
+from stepscope.errors import NotFoundError
+from stepscope.formats.plain import plain
+from stepscope.read.timing import Timing, timing_of
+from stepscope.server.replies import download, reply
+from stepscope.server.routes.parameters import Index, Served, Zoom
+
+Chart = Annotated[str, Query(pattern=f"^({'|'.join(performance.FIGURES)})$")]
+
+router = APIRouter()
+
+
+def _timing(board: Served, run: str) -> Timing:
+    with board.library.open(run) as opened:
+        return opened.keep("timing", lambda: timing_of(opened.contents))
+
+
+OfRun = Annotated[Timing, Depends(_timing)]
+
+
+@router.get("/performance")
+def index(timing: OfRun) -> Response:
+    ranks = sorted({*timing.phases, *timing.spans})
+    return reply({"ranks": ranks, "has_phases": bool(timing.phases), "hosts": list(timing.system)})
+
+
+@router.get("/figures/performance")
+def figure(timing: OfRun, window: Zoom, chart: Chart, rank: Index | None = None) -> Response:
+    timing = timing if rank is None else timing.of_rank(rank)
+    if chart == "timeline" and math.isfinite(window.end - window.start):
+        return reply(performance.timeline(timing, (window.start, window.end)))
+    return reply(performance.FIGURES[chart](timing))
+
+
+@router.get("/profiles")
+def profiles(board: Served, run: str) -> Response:
+    if not (listed := board.catalog.find(run)).others:
+        return reply([])
+    from stepscope.server import traces
+
+    found = traces.profiles(traces.Folder.of(board.store, listed))
+    return reply([{"name": p.name, "steps": p.steps, "traces": len(p.paths)} for p in found])
+
+
+@router.get("/profiles/summary")
+def summary(board: Served, run: str, index: Index) -> Response:
+    from stepscope.server import traces
+
+    folder = traces.Folder.of(board.store, board.catalog.find(run))
+    return reply(plain(traces.summary(folder, index)))
+
+
+@router.get("/profiles/merged.json.gz")
+def merged(board: Served, run: str, index: Index) -> Response:
+    from stepscope.server import traces
+
+    folder = traces.Folder.of(board.store, board.catalog.find(run))
+    if not (found := traces.profile_at(folder, index).traces(folder)):
+        raise NotFoundError(f"Profile {index} of {run} has no trace that can be read.")
+    return download("merged.json.gz", "application/gzip", found.merge)
