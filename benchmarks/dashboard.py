@@ -5,6 +5,7 @@ median. The pages are drawn in headless Chromium at 1440 x 900.
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -30,8 +31,8 @@ WIDTH = 400  # of a chart in the grid
 OURS = ["stepscope", "serve"]
 THEIRS = ["tensorboard.main", "--load_fast=true", "--host", "127.0.0.1"]
 OUR_CHART = "document.querySelector('.scatterlayer .js-line')"
-THEIR_CHART = """[...document.querySelectorAll('scalar-card')].some(
-    (card) => card.querySelector('line-chart') && !card.querySelector('mat-spinner'))"""
+# Its charts appear empty, with axes from 0 to 1, and get their steps when the points arrive.
+THEIR_CHART = r"/\d,?000|\dk/.test(document.querySelector('line-chart .x-axis')?.textContent)"
 
 
 @contextmanager
@@ -206,6 +207,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    compileall.compile_dir(stepscope.__path__[0], quiet=1)  # as pip has done for TensorBoard
     chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:

@@ -18,6 +18,7 @@ from stepscope.server.board import Board
 from stepscope.server.curves import X_TAG, Reading, curve_of
 from stepscope.server.replies import download, reply
 from stepscope.server.routes.parameters import MAX_RUNS, Colour, Runs, Served, Width, Zoom
+from stepscope.storage.parallel import in_parallel
 
 _MAX_POINTS = 400_000
 
@@ -40,14 +41,19 @@ def figure(
 ) -> Response:
     if group and len(group) != len(run):
         raise HTTPException(422, "Bad 'group': give one for each run. It may be empty.")
-    reading, curves, findings = Reading(x, smoothing, history == "all"), [], []
-    for name, hue, kind in zip(run, cycle(colour or RUN_COLOURS), cycle(group or [""])):
-        with board.library.open(name) as opened:
-            for each in tag:
-                blank = Curve(name, hue, Series.join([]), each, group=kind or None)
-                curves.append(curve_of(opened, blank, reading))
-        findings += [finding for finding in board.findings(name) if _bears_on(finding, tag)]
-    curves = sorted((c for c in curves if len(c.series.steps)), key=lambda c: tag.index(c.tag))
+    reading = Reading(x, smoothing, history == "all")
+
+    def read(blank: Curve) -> list[Curve]:
+        with board.library.open(blank.run) as opened:
+            return [curve_of(opened, blank._replace(tag=each), reading) for each in tag]
+
+    blanks = [
+        Curve(name, hue, Series.join([]), group=kind or None)
+        for name, hue, kind in zip(run, cycle(colour or RUN_COLOURS), cycle(group or [""]))
+    ]
+    by_tag = zip(*in_parallel(read, blanks), strict=True)
+    curves = [curve for each in by_tag for curve in each if len(curve.series.steps)]
+    findings = [each for name in run for each in board.findings(name) if _bears_on(each, tag)]
     if not curves:
         return reply(None)
     axes = Axes(window, x.removeprefix(X_TAG), x_is_time=x == "time", y_is_log=log_y)

@@ -38,6 +38,16 @@ export function loadPlotly() {
   return library;
 }
 
+/** @type {Promise<unknown>} */
+let lastTurn = Promise.resolve();
+
+/** Each chart gets a frame of its own, so the first shows at once and clicks are heard between. */
+function turnToDraw() {
+  const turn = lastTurn;
+  lastTurn = turn.then(() => new Promise((next) => requestAnimationFrame(() => setTimeout(next))));
+  return turn;
+}
+
 export class Plot {
   #canvas = /** @type {PlotlyNode} */ (element("div.canvas"));
   #note = element("p.note", {}, "Loading…");
@@ -123,6 +133,7 @@ export class Plot {
    */
   async #draw(source, size, y) {
     await loadPlotly();
+    await turnToDraw();
     await released();
     if (source !== this.#drawn[0] || !this.node.isConnected) {
       if (source === this.#drawn[0]) this.#drawn = [];
