@@ -91,7 +91,9 @@ def test_any_points_make_a_strict_figure(runs, window, group, flag):
                 group=group,
             )
         )
-    figure = scalar_figure(curves, FINDINGS, 4, Axes(window, x_is_time=flag, y_is_log=not flag))
+    figure = scalar_figure(
+        curves, FINDINGS, 4, Axes(window, "time" if flag else "step", y_is_log=not flag)
+    )
     assert json.loads(json.dumps(figure, allow_nan=False))["data"]
 
 
@@ -126,3 +128,9 @@ def test_a_histogram_with_tensorboards_buckets_is_drawn_as_numpy_would_bin_it():
     assert np.abs(bars.y - expected).max() < 0.05 * expected.max()
     constant = Distribution.of(0, Histogram(np.full(7, 2.0)).encode())
     assert max(validated(histogram_figure(constant, "#3e7bfa")).data[0].y) == 7
+
+
+def test_a_finding_is_marked_at_its_own_step_or_else_at_the_next_point():
+    curve = Curve("a", "blue", series_of([1, 1], [0, 25]), x=np.array([0.0, 60.0]))
+    figures = [scalar_figure([curve], FINDINGS, 100, Axes(x=x)) for x in ("step", "time")]
+    assert [figure["layout"]["shapes"][0]["x0"] for figure in figures] == [1, 60]

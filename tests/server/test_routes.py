@@ -131,3 +131,15 @@ def test_a_sweep_puts_each_setting_on_an_axis_that_suits_it(serve, tmp_path):
     heights = [line.y for line in go.Figure(figure).data]
     np.testing.assert_allclose(heights, [[0, 0.75, 0], [0.5, 0.25, 0.5], [1, 0.75, 1]])
     assert "<sgd>" not in json.dumps(figure)
+
+
+def test_what_smdebug_wrote_can_all_be_drawn(serve, shared_data):
+    served = serve(shared_data / "smdebug")
+    runs, drawn = served("runs", wait=60)["runs"], 0
+    assert [problem for run in runs for problem in run["problems"]] == []
+    for run in (each["name"] for each in runs):
+        for tag in served("tags", run=run)[0]["scalars"]:
+            assert served("figures/scalars", run=run, tag=tag)["data"]
+        for role, name in (each.values() for each in served("layers", run=run)["statistics"]):
+            drawn += bool(served("figures/layers", run=run, role=role, statistic=name))
+    assert drawn

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.charts.curves import Axes
+from stepscope.charts.curves import X_TAG, Axes
 from stepscope.charts.figure import label
 from stepscope.read.downsample import Floats, Window
 
@@ -17,9 +17,9 @@ _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200,
 def x_axis(axes: Axes, drawn: Floats) -> dict[str, Any]:
     window = axes.window
     inside = drawn[window.holds(drawn)]
-    axis = {"title": {"text": label(axes.x_title)}} | window_range(window)
+    axis = {"title": {"text": label(axes.x.removeprefix(X_TAG))}} | window_range(window)
     axis |= _scale(inside, is_log=window.is_log)
-    if axes.x_is_time and len(inside) and not window.is_log:
+    if axes.x == "time" and len(inside) and not window.is_log:
         axis |= _time_ticks(float(inside.min()), float(inside.max()))
     return axis
 

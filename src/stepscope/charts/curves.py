@@ -8,6 +8,8 @@ import numpy as np
 from stepscope.read.downsample import EVERYTHING, Floats, Window, visible
 from stepscope.read.series import Series
 
+X_TAG = "tag:"
+
 
 class Curve(NamedTuple):
     run: str
@@ -29,8 +31,8 @@ class Curve(NamedTuple):
 
 class Axes(NamedTuple):
     window: Window = EVERYTHING
-    x_title: str = "step"
-    x_is_time: bool = False
+    x: str = "step"
+    """``step``, ``time`` in seconds, or ``tag:`` and a tag."""
     y_is_log: bool = False
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepscope.charts.curves import Curve
+from stepscope.charts.curves import Axes, Curve
 from stepscope.charts.figure import ALARM, NEUTRAL, SEVERITY_COLOURS, label, upright
-from stepscope.read.downsample import Rows, Window
+from stepscope.read.downsample import Rows
 from stepscope.records import Finding
 
 TOP_AXIS = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
@@ -36,7 +36,7 @@ def crosses(curve: Curve, shown: Rows, pixel: float) -> Iterator[dict[str, Any]]
     yield _along_the_top(curve, x[bad].tolist(), texts, marker)
 
 
-def events(curve: Curve, findings: Iterable[Finding], window: Window) -> list[Event]:
+def events(curve: Curve, findings: Iterable[Finding], axes: Axes) -> list[Event]:
     """A curve's restarts, and its run's warnings and worse."""
     at_steps = [(step, "restart", NEUTRAL, "triangle-right") for step in curve.restarts]
     at_steps += [
@@ -45,8 +45,11 @@ def events(curve: Curve, findings: Iterable[Finding], window: Window) -> list[Ev
         if each.step is not None and each.severity in SEVERITY_COLOURS
         if each.run in (None, curve.run)
     ]
-    found = [Event(_position(curve, step), *rest) for step, *rest in at_steps]
-    return [event for event in found if window.holds(np.array(event.x))]
+    found = [
+        Event(step if axes.x == "step" else _position(curve, step), *rest)
+        for step, *rest in at_steps
+    ]
+    return [event for event in found if axes.window.holds(np.array(event.x))]
 
 
 def flags(curve: Curve, found: list[Event]) -> Iterator[dict[str, Any]]:
@@ -62,10 +65,8 @@ def poles(found: Iterable[Event]) -> list[dict[str, Any]]:
 
 def _position(curve: Curve, step: int) -> float:
     """Where the first point from a step on lies."""
-    if curve.x is None:
-        return step
     later = curve.series.steps >= step
-    return float(curve.x[later.argmax()]) if later.any() else np.nan
+    return float(curve.positions[later.argmax()]) if later.any() else np.nan
 
 
 def _along_the_top(

@@ -60,7 +60,7 @@ def scalar_figure(
             groups[curve.group, curve.tag].append(curve)
         above += marks.crosses(curve, shown, pixel)
         if curve.run not in events:
-            events[curve.run] = marks.events(curve, findings, window)
+            events[curve.run] = marks.events(curve, findings, axes)
             above += marks.flags(curve, events[curve.run])
     for (group, _), members in groups.items():
         band, mean = _group(members, style(members[0], group), width, window)

@@ -69,7 +69,7 @@ def _evaluate(model: Transformer, text: Text) -> dict[str, object]:
     characters, following = text.held_out()
     logits = model(characters)
     guesses = logits.argmax(-1)
-    pairs = zip(following[:3], guesses, strict=False)
+    pairs = zip(following[:2], guesses, strict=False)
     positions = normalize(model.positions.weight.nan_to_num())
     return {
         "val/loss": cross_entropy(logits.flatten(0, 1), following.flatten()),

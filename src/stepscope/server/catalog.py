@@ -47,14 +47,13 @@ class Listed:
 
 class Catalog:
     def __init__(self, store: Store, busy: Callable[[], AbstractContextManager[None]]) -> None:
-        self._busy = busy
         self.uri = store.uri
         self.pause = _LOCAL_PAUSE if isinstance(store, LocalStore) else _REMOTE_PAUSE
         """The seconds for which a listing is good."""
         self.runs: Mapping[str, Listed] = {}
         self.problems: list[str] = []
         """Why each run that is left out could not be opened."""
-        self._store, self._listed_store = store, Remembering(store)
+        self._store, self._listed_store, self._busy = store, Remembering(store), busy
         self._logdir = Logdir(self._listed_store)
         self._only_traces: dict[str, RunContents] = {}
         self._revisions = itertools.count()
@@ -119,7 +118,8 @@ class Catalog:
             for name in left_out
         ]
         self._ended = time.monotonic()
-        self._due = max(began + self.pause, self._ended + _REST * (self._ended - began))
+        rest = min(_REST * (self._ended - began), _SLOW)
+        self._due = max(began + self.pause, self._ended + rest)
 
     def _listed(self, run: RunContents, others: Others) -> Listed:
         name, last = text(run.name), self.runs.get(text(run.name))
@@ -129,16 +129,16 @@ class Catalog:
         if last and is_same and (last.files, last.others) == (run.files, others):
             return last
         return Listed(
-            name,
-            run.name,
-            run.files,
-            others,
-            last.revision if last and is_same else next(self._revisions),
-            run.status,
-            run.latest.error if run.latest else None,
-            run.last_step,
-            sorted({source.rank for source in run.sources}),
-            max(entry.modified for _, entry in (*run.files.values(), *others)),
-            tuple(text(each.name) for each in run.held_out),
-            text(run.training.name) if run.training else None,
+            name=name,
+            folder=run.name,
+            files=run.files,
+            others=others,
+            revision=last.revision if last and is_same else next(self._revisions),
+            status=run.status,
+            error=run.latest.error if run.latest else None,
+            last_step=run.last_step,
+            ranks=sorted({source.rank for source in run.sources}),
+            modified=max(entry.modified for _, entry in (*run.files.values(), *others)),
+            held_out=tuple(text(each.name) for each in run.held_out),
+            training=text(run.training.name) if run.training else None,
         )

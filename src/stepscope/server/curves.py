@@ -4,18 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.charts.curves import Curve
+from stepscope.charts.curves import X_TAG, Curve
 from stepscope.read.contents import RunContents
 from stepscope.read.downsample import Floats
 from stepscope.read.series import Series, smoothed
 from stepscope.server.library import OpenRun
 
-X_TAG = "tag:"
-
 
 class Reading(NamedTuple):
     x: str
-    """``step``, ``time``, or ``tag:`` and a tag."""
+    """As in ``Axes``."""
     smoothing: float
     with_superseded: bool
 

@@ -15,7 +15,7 @@ from stepscope.storage.store import Store
 T = TypeVar("T")
 
 _RUN_BYTES, _POINT_BYTES, _MEDIA_BYTES = 8192, 24, 300
-_TABLE_GROWTH = 2
+_TABLE_GROWTH = 4
 """About how much larger tables are as objects than in their files."""
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response
 
+from stepscope.charts.curves import X_TAG
 from stepscope.charts.figure import RUN_COLOURS
 from stepscope.charts.scalars import Axes, Curve, scalar_figure
 from stepscope.formats.exports import Rows, write_csv
@@ -15,7 +16,7 @@ from stepscope.read.series import Series
 from stepscope.records import Finding
 from stepscope.rules.tags import is_loss
 from stepscope.server.board import Board
-from stepscope.server.curves import X_TAG, Reading, curve_of
+from stepscope.server.curves import Reading, curve_of
 from stepscope.server.replies import download, reply
 from stepscope.server.routes.parameters import MAX_RUNS, Colour, Runs, Served, Width, Zoom
 from stepscope.storage.parallel import in_parallel
@@ -56,7 +57,7 @@ def figure(
     findings = [each for name in run for each in board.findings(name) if _bears_on(each, tag)]
     if not curves:
         return reply(None)
-    axes = Axes(window, x.removeprefix(X_TAG), x_is_time=x == "time", y_is_log=log_y)
+    axes = Axes(window, x, y_is_log=log_y)
     return reply(scalar_figure(curves, findings, min(width, _MAX_POINTS // 2 // len(curves)), axes))
 
 

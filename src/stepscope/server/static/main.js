@@ -2,10 +2,10 @@
 
 import { fixed } from "./controls.js";
 import { arrange, byId, element, render } from "./dom.js";
+import { loadPlotly } from "./drawing.js";
 import { listenForKeys, showHelp, toggleSidebar } from "./keys.js";
 import { causes, follow, live } from "./live.js";
 import { badge, showProblems, unlessEmpty } from "./notes.js";
-import { loadPlotly } from "./plot.js";
 import { selection, updateSelection } from "./selection.js";
 import { sidebar } from "./sidebar.js";
 import * as state from "./state.js";

@@ -2,7 +2,7 @@
 
 import { address, Resource } from "./api.js";
 import { element } from "./dom.js";
-import { released } from "./pointer.js";
+import { loadPlotly, turnToDraw } from "./drawing.js";
 import * as state from "./state.js";
 import { template, theme } from "./theme.js";
 import { MOVES, zoomOf, zoomTo } from "./zoom.js";
@@ -22,31 +22,6 @@ const DOUBLE_CLICK_MS = 300;
  * @property {(point: PlotlyObject, figure: Figure) => void} [onClick]
  * @property {(figure: Figure) => void} [decorate] Changes a copy of the figure before it is drawn.
  */
-
-/** @type {Promise<void> | undefined} */
-let library;
-
-/** The script is large, so nothing else on the page waits for it. */
-export function loadPlotly() {
-  library ??= new Promise((resolve, reject) => {
-    const onerror = () => {
-      library = undefined;
-      reject(new Error("The charting library did not load."));
-    };
-    document.head.append(element("script", { src: "plotly.min.js", onload: resolve, onerror }));
-  });
-  return library;
-}
-
-/** @type {Promise<unknown>} */
-let lastTurn = Promise.resolve();
-
-/** Each chart gets a frame of its own, so the first shows at once and clicks are heard between. */
-function turnToDraw() {
-  const turn = lastTurn;
-  lastTurn = turn.then(() => new Promise((next) => requestAnimationFrame(() => setTimeout(next))));
-  return turn;
-}
 
 export class Plot {
   #canvas = /** @type {PlotlyNode} */ (element("div.canvas"));
@@ -107,7 +82,8 @@ export class Plot {
     loadPlotly().catch(() => {}); // drawing says so
     const figure = this.#request ? this.#fetch(this.#request) : this.#given;
     const empty = figure === null ? (this.options.empty ?? "There is nothing to draw.") : "";
-    this.#say(this.#resource.error || (figure === undefined ? "Loading…" : empty));
+    const isLoading = figure === undefined || (figure && !this.#isListening);
+    this.#say(this.#resource.error || (isLoading ? "Loading…" : empty));
     this.#canvas.hidden = !figure;
     if (!figure) return;
     if (figure.layout.height) this.node.style.setProperty("--natural", `${figure.layout.height}px`);
@@ -132,9 +108,7 @@ export class Plot {
    * @param {{start: number, end: number} | null} y
    */
   async #draw(source, size, y) {
-    await loadPlotly();
     await turnToDraw();
-    await released();
     if (source !== this.#drawn[0] || !this.node.isConnected) {
       if (source === this.#drawn[0]) this.#drawn = [];
       return;
@@ -155,6 +129,7 @@ export class Plot {
     };
     await Plotly.react(this.#canvas, { ...figure, config });
     if (!this.#isListening) this.#listen();
+    this.#say(this.#resource.error);
   }
 
   #listen() {

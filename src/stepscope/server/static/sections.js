@@ -7,7 +7,7 @@ import * as state from "./state.js";
 /** The id of the group that has a row to itself. */
 export const PINNED = "pinned";
 
-const CARD_PIXELS = 350;
+const CARD_PIXELS = 330;
 const PAGE = 24;
 
 /**

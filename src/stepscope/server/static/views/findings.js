@@ -3,15 +3,13 @@
 import { row, search, segments, spacer } from "../controls.js";
 import { element, icon, render } from "../dom.js";
 import { counted, matches, setting, spaced, whole } from "../format.js";
-import { alarms, causes, live, worstFirst } from "../live.js";
-import { NONE_SHOWN, swatch, unlessEmpty } from "../notes.js";
-import { colourOf, isShown, selection } from "../selection.js";
+import { alarms, live, worstFirst } from "../live.js";
+import { NONE_SHOWN, unlessEmpty } from "../notes.js";
+import { colourOf, selection } from "../selection.js";
 import * as state from "../state.js";
-import { zoomTo } from "../zoom.js";
+import { placeOf, runName } from "./headlines.js";
 
-const HEADLINES = 3;
 const MAX_LISTED = 200;
-const STEPS_AROUND = 60;
 
 /** @returns {Part} */
 export function findingsView() {
@@ -67,43 +65,6 @@ export function findingsView() {
       unlessEmpty(() => (runs().length ? null : NONE_SHOWN), { node: list, update }),
     ),
   );
-}
-
-/**
- * The worst causes, a line each.
- * @param {() => Finding[]} worst
- * @returns {Part}
- */
-export function headlines(worst = () => worstFirst(selection.runs).flatMap(causes)) {
-  const node = element("div.card.headlines");
-  const update = () => {
-    const found = worst();
-    const left = found.length - HEADLINES;
-    node.hidden = !found.length;
-    render(node, [found, found.map((each) => colourOf(each.run)), state.linkTo({})], () => [
-      ...found.slice(0, HEADLINES).map((each) =>
-        element(
-          "a",
-          {
-            href: placeOf(each).href,
-            "data-key": each.run + each.message,
-          },
-          element(`span.severity.${each.severity}`, {}, each.rule),
-          runName(each.run),
-          element("span.muted", {}, each.step === null ? "" : `step ${whole(each.step)}`),
-          element("span.message", { title: each.message }, each.message),
-          icon("arrow"),
-        ),
-      ),
-      left > 0 &&
-        element(
-          "a.rest",
-          { href: state.linkTo({ view: "findings" }) },
-          `${whole(left)} more in Findings`,
-        ),
-    ]);
-  };
-  return { node, update };
 }
 
 /**
@@ -192,42 +153,6 @@ function blindSpots(findings) {
     const advice = alike[0].advice && element("span.muted", {}, ` ${alike[0].advice}`);
     return element("li", {}, element("span", {}, message, advice), where);
   });
-}
-
-/** @param {string} name */
-const runName = (name) =>
-  element(
-    "span.run-name",
-    { title: name },
-    swatch(isShown(name) ? colourOf(name) : "var(--faint)"),
-    name,
-  );
-
-/**
- * The view that shows where a finding began.
- * @param {Finding} finding
- */
-function placeOf({ run, step, layer, tag, rank }) {
-  const last = Math.max(step ?? 0, live.byName.get(run)?.last_step ?? 0);
-  const isOver = live.byName.get(run)?.status !== "running";
-  const end = Math.min((step ?? 0) + STEPS_AROUND, isOver ? last : Infinity);
-  const zoom = zoomTo(
-    "step",
-    step === null ? null : [Math.max(0, step - STEPS_AROUND) - 0.5, end + 0.5],
-  );
-  if (layer !== null) {
-    const href = state.linkTo({ view: "layers", focus: run, layer, rank, layers: null, ...zoom });
-    return { href, label: "Show layer" };
-  }
-  if (tag === null) {
-    return {
-      href: state.linkTo({ view: "performance", focus: run, rank: null }),
-      label: "Show performance",
-    };
-  }
-  const shown = isShown(run) ? {} : { run: [...selection.runs.map((each) => each.name), run] };
-  const href = state.linkTo({ view: "scalars", focus: run, tags: tag, x: null, ...shown, ...zoom });
-  return { href, label: "Show curve" };
 }
 
 /**

@@ -19,6 +19,7 @@ export function layersView() {
   let index;
   /** @type {string[]} The layer of each row of the heatmap. */
   let rows = [];
+  let revealed = "";
 
   const statistic = choice("statistic", "Statistic", () =>
     (index?.statistics ?? []).map(({ role, name }) => [
@@ -37,6 +38,8 @@ export function layersView() {
     decorate: (figure) => {
       rows = figure.layout.meta.layers;
       outline(figure, rows);
+      if (revealed !== state.get("layer")) reveal(heatmap.node, rows);
+      revealed = state.get("layer");
     },
   });
   heatmap.node.setAttribute("aria-label", "Heatmap. Up and down choose a layer.");
@@ -126,10 +129,24 @@ export function layersView() {
  * @param {string[]} rows
  */
 function outline({ layout }, rows) {
-  const isChosen = (/** @type {string} */ layer) =>
-    state.has("layer") && isWithin(layer, state.get("layer"));
   if (!rows.some(isChosen)) return;
   const [y0, y1] = [rows.findIndex(isChosen) - 0.5, rows.findLastIndex(isChosen) + 0.5];
   const line = { color: layout.template.layout.hoverlabel.font.color, width: 1.5 };
   layout.shapes.push({ type: "rect", xref: "paper", x0: 0, x1: 1, y0, y1, line });
 }
+
+/**
+ * Scroll a tall heatmap to the chosen layer, if that is out of sight.
+ * @param {HTMLElement} plot
+ * @param {string[]} rows
+ */
+function reveal(plot, rows) {
+  const pane = plot.closest(".scroll");
+  if (!pane || !rows.some(isChosen)) return;
+  const [inner, outer] = [plot, pane].map((each) => each.getBoundingClientRect());
+  const y = inner.top - outer.top + (inner.height * rows.findIndex(isChosen)) / rows.length;
+  if (y < 0 || y > outer.height - 20) pane.scrollBy(0, y - outer.height / 2);
+}
+
+/** @param {string} layer */
+const isChosen = (layer) => state.has("layer") && isWithin(layer, state.get("layer"));

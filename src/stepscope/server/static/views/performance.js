@@ -8,7 +8,7 @@ import { NONE_SHOWN, unlessEmpty, waiting } from "../notes.js";
 import { Plot } from "../plot.js";
 import { focusedRun } from "../selection.js";
 import * as state from "../state.js";
-import { headlines } from "./findings.js";
+import { headlines } from "./headlines.js";
 import { profileSection } from "./profile.js";
 
 const REDRAW_SECONDS = 4;

@@ -9,7 +9,7 @@ import { NONE_SHOWN, swatch, unlessEmpty, waiting } from "../notes.js";
 import { byPrefix, PINNED, Sections } from "../sections.js";
 import { groupPattern, selection, tagsOfShown } from "../selection.js";
 import * as state from "../state.js";
-import { headlines } from "./findings.js";
+import { headlines } from "./headlines.js";
 import { scalarCard, smoothing, xOptions } from "./scalar-card.js";
 
 const WEIGHTS = [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999];

@@ -1,0 +1,85 @@
+// Findings in a line each, above other views, and where each leads.
+
+import { element, icon, render } from "../dom.js";
+import { whole } from "../format.js";
+import { causes, live, worstFirst } from "../live.js";
+import { swatch } from "../notes.js";
+import { colourOf, isShown, selection } from "../selection.js";
+import * as state from "../state.js";
+import { zoomTo } from "../zoom.js";
+
+const HEADLINES = 3;
+const STEPS_AROUND = 60;
+
+/**
+ * The worst causes, a line each.
+ * @param {() => Finding[]} worst
+ * @returns {Part}
+ */
+export function headlines(worst = () => worstFirst(selection.runs).flatMap(causes)) {
+  const node = element("div.card.headlines");
+  const update = () => {
+    const found = worst();
+    const left = found.length - HEADLINES;
+    node.hidden = !found.length;
+    render(node, [found, found.map((each) => colourOf(each.run)), state.linkTo({})], () => [
+      ...found.slice(0, HEADLINES).map((each) =>
+        element(
+          "a",
+          {
+            href: placeOf(each).href,
+            "data-key": each.run + each.message,
+          },
+          element(`span.severity.${each.severity}`, {}, each.rule),
+          runName(each.run),
+          element("span.muted", {}, each.step === null ? "" : `step ${whole(each.step)}`),
+          element("span.message", { title: each.message }, each.message),
+          icon("arrow"),
+        ),
+      ),
+      left > 0 &&
+        element(
+          "a.rest",
+          { href: state.linkTo({ view: "findings" }) },
+          `${whole(left)} more in Findings`,
+        ),
+    ]);
+  };
+  return { node, update };
+}
+
+/** @param {string} name */
+export const runName = (name) =>
+  element(
+    "span.run-name",
+    { title: name },
+    swatch(isShown(name) ? colourOf(name) : "var(--faint)"),
+    name,
+  );
+
+/**
+ * The view that shows where a finding began.
+ * @param {Finding} finding
+ */
+export function placeOf({ run, step, layer, tag, rank }) {
+  const last = Math.max(step ?? 0, live.byName.get(run)?.last_step ?? 0);
+  const isOver = live.byName.get(run)?.status !== "running";
+  const end = Math.min((step ?? 0) + STEPS_AROUND, isOver ? last : Infinity);
+  const zoom = zoomTo(
+    "step",
+    step === null ? null : [Math.max(0, step - STEPS_AROUND) - 0.5, end + 0.5],
+  );
+  if (layer !== null) {
+    const href = state.linkTo({ view: "layers", focus: run, layer, rank, layers: null, ...zoom });
+    return { href, label: "Show layer" };
+  }
+  if (tag === null) {
+    return {
+      href: state.linkTo({ view: "performance", focus: run, rank: null }),
+      label: "Show performance",
+    };
+  }
+  const shown = isShown(run) ? {} : { run: [...selection.runs.map((each) => each.name), run] };
+  const href = state.linkTo({ view: "scalars", focus: run, tags: tag, x: null, ...shown, ...zoom });
+  return { href, label: "Show curve" };
+}
