@@ -1,7 +1,7 @@
 """`stepscope serve` beside `tensorboard --load_fast=true`, and at the sizes that stall others.
 
 These are times by the clock, as a user waits for them, so they need a quiet machine. Each is a
-median. The pages are drawn in headless Chromium at 1440 x 900.
+median. The pages are drawn in headless Chromium, with nothing in its cache.
 """
 
 import argparse
@@ -98,9 +98,10 @@ def write_sweep(logdir):
 
 
 def start_once(browser, logdir, spikes, command, curves, chart):
-    with serving(command, logdir) as (_, url, began):
+    with serving(command, logdir) as (process, url, began):
         until(lambda: all(STEPS - 1 in curve for curve in curves(url, "metrics/0")))
         served = time.perf_counter() - began
+        cpu = sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
         with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
             drawn = seconds_to(page, url, chart)
         shown = [list(curves(url, f"metrics/{tag}")) for tag in range(TAGS)]
@@ -109,7 +110,7 @@ def start_once(browser, logdir, spikes, command, curves, chart):
         any(abs(x - step) <= STEPS / WIDTH and y > 4 for x, y in shown[tag][run].items())
         for run, tag, step in spikes
     )
-    return served, drawn, exact, in_its_pixel
+    return served, cpu, drawn, exact, in_its_pixel
 
 
 def start(browser, folder, repeats):
@@ -120,9 +121,10 @@ def start(browser, folder, repeats):
     ]
     ours, theirs = np.median(rounds, axis=0)
     print(f"{RUNS * TAGS * STEPS:,} scalars{'stepscope':>37}{'TensorBoard':>13}   ratio")
-    for row, what in enumerate(["process start to every run's curve", "then, page to first chart"]):
+    times = ["process start to every run's curve", "  in CPU time", "then, page to first chart"]
+    for row, what in enumerate(times):
         print(f"  {what:42}{ours[row]:8.2f} s{theirs[row]:11.2f} s{theirs[row] / ours[row]:7.1f}x")
-    for row, what in enumerate(["at their own step", "within their pixel"], start=2):
+    for row, what in enumerate(["at their own step", "within their pixel"], start=len(times)):
         print(f"  {f'of {SPIKES:,} spikes, drawn {what}':42}{ours[row]:10,.0f}{theirs[row]:13,.0f}")
 
 
@@ -198,7 +200,8 @@ def live(browser, folder, repeats):
             get(f"{url}api/v1/figures/scalars", run="live", tag="score", start=poll / 2)
             sizes.append(process.memory_info().rss / 1e6)
             time.sleep(0.03)
-        print(f"1,000 polls of a growing run: from {sizes[99]:.1f} MB to {sizes[-1]:.1f} MB")
+        along = ", ".join(f"{size:.1f}" for size in sizes[99::250])
+        print(f"Megabytes in use at every 250th of 1,000 polls of a growing run: {along}")
 
 
 def main():

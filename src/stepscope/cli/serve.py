@@ -1,5 +1,6 @@
 """``stepscope serve``."""
 
+import gc
 import os
 import re
 import threading
@@ -47,6 +48,7 @@ def serve(
     attached: Annotated[bool, typer.Option(hidden=True, help="End when the input does.")] = False,
 ) -> None:
     """Show the runs below a logdir in the dashboard."""
+    gc.disable()  # imports make no garbage, and looking for it costs a tenth of their time
     from stepscope.api.configuring import resolve_rules
     from stepscope.server.board import Board
     from stepscope.server.confined import ConfinedStore
@@ -54,6 +56,8 @@ def serve(
     from stepscope.storage.local import LocalStore
     from stepscope.storage.uris import open_for_reading
 
+    gc.freeze()
+    gc.enable()
     if logdir and named_logdir:
         raise typer.BadParameter("give the logdir once, with or without --logdir.")
     if token and not re.fullmatch(r"[!-~]+", token):
