@@ -17,7 +17,10 @@ from stepscope.read.distributions import Distribution
 from stepscope.read.downsample import LayerGrid, Window, visible
 from stepscope.read.series import Series, smoothed
 
-FINDINGS = [Finding(rule="a", message="", step=1), Finding(rule="b", message="", severity="info")]
+FINDINGS = [
+    Finding(rule="a", message="", step=1, run="."),
+    Finding(rule="b", message="", severity="info"),
+]
 
 
 def validated(figure):

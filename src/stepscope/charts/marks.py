@@ -37,13 +37,12 @@ def crosses(curve: Curve, shown: Rows, pixel: float) -> Iterator[dict[str, Any]]
 
 
 def events(curve: Curve, findings: Iterable[Finding], axes: Axes) -> list[Event]:
-    """A curve's restarts, and its run's warnings and worse."""
+    """A curve's restarts, and the warnings and worse among some findings."""
     at_steps = [(step, "restart", NEUTRAL, "triangle-right") for step in curve.restarts]
     at_steps += [
         (each.step, each.rule, SEVERITY_COLOURS[each.severity], "triangle-down")
         for each in findings
         if each.step is not None and each.severity in SEVERITY_COLOURS
-        if each.run in (None, curve.run)
     ]
     found = [
         Event(step if axes.x == "step" else _position(curve, step), *rest)

@@ -60,7 +60,7 @@ def scalar_figure(
             groups[curve.group, curve.tag].append(curve)
         above += marks.crosses(curve, shown, pixel)
         if curve.run not in events:
-            events[curve.run] = marks.events(curve, findings, axes)
+            events[curve.run] = marks.events(curve, _of(curve, curves, findings), axes)
             above += marks.flags(curve, events[curve.run])
     for (group, _), members in groups.items():
         band, mean = _group(members, style(members[0], group), width, window)
@@ -82,6 +82,12 @@ def scalar_figure(
         "shapes": marks.poles(event for each in events.values() for event in each),
     }
     return {"data": behind + lines + above, "layout": layout}
+
+
+def _of(curve: Curve, curves: list[Curve], findings: list[Finding]) -> list[Finding]:
+    """A finding goes with the curve that is named for its run, or else with the first."""
+    names = {each.run for each in curves}
+    return [f for f in findings if (f.run if f.run in names else curves[0].run) == curve.run]
 
 
 def _line(curve: Curve, shown: Rows, style: Trace, width: int, window: Window) -> Trace:

@@ -54,7 +54,8 @@ def figure(
     ]
     by_tag = zip(*in_parallel(read, blanks), strict=True)
     curves = [curve for each in by_tag for curve in each if len(curve.series.steps)]
-    findings = [each for name in run for each in board.findings(name) if _bears_on(each, tag)]
+    drawn = dict.fromkeys(curve.run for curve in curves)
+    findings = [each for name in drawn for each in board.findings(name) if _bears_on(each, tag)]
     if not curves:
         return reply(None)
     axes = Axes(window, x, y_is_log=log_y)
