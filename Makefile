@@ -12,6 +12,8 @@ NEWEST := $(VENV)/newest
 QUICK := --numprocesses 2 -m "not ($(HEAVY) or cloud)"
 CORE_TOOLS := hypothesis pytest pytest-xdist safetensors
 NEED_MNIST := test -d /usr/share/datasets/fashion-mnist || .ci/need dataset-fashion-mnist
+WEB := $(VENV)/web
+WEB_BIN := $(WEB)/node_modules/.bin
 
 .PHONY: demo test test-all test-heavy test-cloud test-frameworks test-versions lint format bench
 
@@ -40,15 +42,18 @@ test-versions: $(OLDEST)/.core $(NEWEST)/.core
 	$(OLDEST)/bin/python -m pytest $(QUICK) $(ARGS)
 	$(NEWEST)/bin/python -m pytest $(QUICK) $(ARGS)
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev $(WEB)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(WEB_BIN)/biome ci --error-on-warnings
+	$(WEB_BIN)/tsc
 
-format: $(VENV)/.dev
+format: $(VENV)/.dev $(WEB)/.tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(WEB_BIN)/biome check --write
 
 bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.import_time
@@ -57,6 +62,7 @@ bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.traces
+	$(BIN)/python -m benchmarks.dashboard
 	.ci/isolated $(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.diagnosis --set held_out --seeds 11 12 13
 
@@ -77,6 +83,12 @@ $(VENV)/.all: $(VENV)/.dev
 $(VENV)/.azurite: | $(VENV)/.base
 	@.ci/need npm npm
 	npm install --prefix $(VENV) --no-audit --no-fund --ignore-scripts --silent azurite@3.35.0
+	touch $@
+
+$(WEB)/.tools: Makefile | $(VENV)/.base
+	@.ci/need npm npm
+	npm install --prefix $(WEB) --no-audit --no-fund --no-package-lock --ignore-scripts --silent \
+		@biomejs/biome@2.6.11 typescript@7.1.2
 	touch $@
 
 $(FRAMEWORKS)/.all: pyproject.toml constraints.txt

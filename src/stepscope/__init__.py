@@ -71,6 +71,7 @@ else:
         "Traces": "read.traces",
         "check": "api.checking",
         "load": "api.reading",
+        "load_ipython_extension": "server.notebook",
         "norms": "frameworks.arrays",
         "plot": "api.plotting",
         "read_scalars": "api.reading",

@@ -5,7 +5,6 @@ import sys
 import venv
 from pathlib import Path
 
-import nbformat
 import pytest
 
 import stepscope
@@ -78,6 +77,8 @@ def test_the_tensorflow_notebook_runs_on_oci(request, oci_jobs, tensorflow_pytho
     losses = points(f"{job.output}/tflogs/train", "epoch_loss")
     assert [step for step, _ in losses] == list(range(8))
     assert losses[-1][1] < losses[0][1] / 2
+    import nbformat
+
     saved = nbformat.reads(open_store(job.output).read("tensorflow_job.out.ipynb").decode(), 4)
     printed = saved.cells[-1].outputs[0].text.strip()
     assert float(printed.split()[-1]) == pytest.approx(losses[-1][1])

@@ -5,7 +5,6 @@ import os
 import tarfile
 from pathlib import Path
 
-import boto3
 import pytest
 
 import stepscope
@@ -93,6 +92,8 @@ def test_the_image_is_in_the_regions_own_registry(job):
 def test_the_role_and_the_bucket_are_found_by_default(job, sagemaker, monkeypatch, write):
     with pytest.raises(ConfigError, match="Set the option role"):
         job().dry_run()
+    import boto3
+
     made = boto3.client("iam").create_role(
         RoleName="ml", Path="/team/", AssumeRolePolicyDocument="{}"
     )

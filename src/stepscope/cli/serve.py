@@ -5,7 +5,6 @@ import os
 import re
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -49,12 +48,8 @@ def serve(
 ) -> None:
     """Show the runs below a logdir in the dashboard."""
     gc.disable()  # imports make no garbage, and looking for it costs a tenth of their time
-    from stepscope.api.configuring import resolve_rules
     from stepscope.server.board import Board
-    from stepscope.server.confined import ConfinedStore
     from stepscope.server.serving import Server
-    from stepscope.storage.local import LocalStore
-    from stepscope.storage.uris import open_for_reading
 
     gc.freeze()
     gc.enable()
@@ -64,14 +59,12 @@ def serve(
         raise typer.BadParameter("a token is printable ASCII, with no spaces.")
     if not re.fullmatch(r"[^{}?#]*", path_prefix):
         raise typer.BadParameter("a path prefix has no braces, ? or #.")
-    store = open_for_reading(logdir or named_logdir or "runs")
-    if isinstance(store, LocalStore) and not follow_links:
-        store = ConfinedStore(Path(store.uri))
-    board = Board(store, resolve_rules(config, store), memory * 10**6)
+    place = logdir or named_logdir or "runs"
+    board = Board.of(place, config, memory * 10**6, follow_links=follow_links)
     server = Server(board, host, port, token, path_prefix)
     if attached:
         threading.Thread(target=_at_end_of_input, args=[server.stop], daemon=True).start()
-    print(f"Serving {literal(store.uri).plain} at {server.url} (Ctrl-C to stop)", flush=True)
+    print(f"Serving {literal(board.store.uri).plain} at {server.url} (Ctrl-C to stop)", flush=True)
     server.run()
 
 

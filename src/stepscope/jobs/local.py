@@ -103,14 +103,11 @@ class Local(Backend):
         return is_ours
 
     def url(self, key: str) -> str:
-        from stepscope.api.configuring import resolve_rules
-        from stepscope.read.logdir import Logdir
+        from stepscope.server.board import Board
         from stepscope.server.serving import Server
-        from stepscope.storage.uris import open_for_reading
 
         if self._url is None:
-            store = open_for_reading(self.output(key) or "")
-            server = Server(Logdir(store), resolve_rules(None, store), "127.0.0.1", None)
+            server = Server(Board.of(self.output(key) or ""), "127.0.0.1", None)
             threading.Thread(target=server.run, name="stepscope-server", daemon=True).start()
             self._url = server.url
         return self._url

@@ -68,6 +68,10 @@ class RunContents:
         self._files, self.status = files, status
 
     @property
+    def files(self) -> Listing:
+        return self._files
+
+    @property
     def manifests(self) -> list[Manifest]:
         return [source.manifest for source in self.sources if source.manifest]
 

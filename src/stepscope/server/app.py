@@ -2,7 +2,6 @@
 
 import mimetypes
 from contextlib import nullcontext
-from importlib.util import find_spec
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -11,6 +10,7 @@ from fastapi.responses import FileResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
+from stepscope.charts.page import plotly_script
 from stepscope.errors import NotFoundError, StepscopeError, StorageError
 from stepscope.server.access import Guard
 from stepscope.server.board import Board
@@ -41,10 +41,7 @@ def create_app(board: Board, token: str | None, prefix: str = "") -> Guard:
 
     @app.get(f"{prefix}/plotly.min.js")
     def plotly() -> Response:
-        spec = find_spec("plotly")  # only its script is needed, so it is not imported
-        assert spec is not None
-        script = Path(str(spec.origin)).parent / "package_data" / "plotly.min.js"
-        return FileResponse(script, headers={"Cache-Control": "private, max-age=86400"})
+        return FileResponse(plotly_script(), headers={"Cache-Control": "private, max-age=86400"})
 
     if prefix:  # the page's addresses are relative, so its own must end in a slash
 

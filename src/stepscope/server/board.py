@@ -4,17 +4,23 @@ import os
 import threading
 import time
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from stepscope.api.configuring import RuleSet
+from stepscope.api.configuring import Rules, RuleSet, resolve_rules
 from stepscope.formats.plain import plain
 from stepscope.records import Finding
 from stepscope.server.catalog import Catalog, Listed
 from stepscope.server.chores import Chore, Traffic
+from stepscope.server.confined import ConfinedStore
 from stepscope.server.digests import Digest, digest
 from stepscope.server.judging import judge
 from stepscope.server.library import Library
+from stepscope.storage.local import LocalStore
 from stepscope.storage.store import Store
+from stepscope.storage.uris import Uri, open_for_reading
+
+MEMORY = 2 * 10**9
 
 _LISTING_PATIENCE = 1.0
 
@@ -38,6 +44,20 @@ class Board:
         self._life = os.urandom(4).hex()
         self._version = self._last_removal = 0
         self._lock = threading.Lock()
+
+    @classmethod
+    def of(
+        cls,
+        uri: Uri,
+        rules: Rules | None = None,
+        memory: int = MEMORY,
+        *,
+        follow_links: bool = False,
+    ) -> Self:
+        store = open_for_reading(uri)
+        if isinstance(store, LocalStore) and not follow_links:
+            store = ConfinedStore(Path(store.uri))
+        return cls(store, resolve_rules(rules, store), memory)
 
     def findings(self, name: str) -> list[Finding]:
         """As they were when the run was last judged."""
