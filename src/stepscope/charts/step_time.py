@@ -82,7 +82,7 @@ def ranks_figure(ranks: Mapping[int, StepTimes]) -> Figure:
 
 def phases_figure(times: StepTimes, width: int) -> Figure:
     """One rank's steps over the run, as shares, which no long pause can squeeze out of sight."""
-    edges = np.unique(np.linspace(0, len(times.steps), width // 4 + 1).astype(int))
+    edges = np.unique(np.linspace(0, len(times.steps), width // 10 + 1).astype(int))
     means = {
         part: np.add.reduceat(seconds, edges[:-1]) / np.diff(edges)
         for part, seconds in parts_of(times).items()
