@@ -9,7 +9,9 @@ import psutil
 
 from stepscope.record.profiling.cgroups import Container, allowed_cores
 
-_CENSUS_INTERVAL = 5.0  # finding children means reading every process of the machine
+# Finding children means reading every process of the machine, so it is done seldom, and on a
+# crowded one more seldom still: after this many times as long as it took.
+_CENSUS_INTERVAL, _USUAL_REST, _SHORT_REST = 5.0, 1000, 100
 
 
 class JobProcesses:
@@ -20,7 +22,7 @@ class JobProcesses:
         self._root = psutil.Process(os.getppid() if has_ranks and is_launched else os.getpid())
         self._processes: dict[int, psutil.Process] = {}
         self._cpu_seconds: dict[int, float] = {}
-        self._counted = -_CENSUS_INTERVAL
+        self._due = self._due_if_changed = 0.0
         self.cores: list[int] = []
         """Those that any of them may run on."""
 
@@ -30,13 +32,16 @@ class JobProcesses:
 
     def count(self) -> bool:
         """Look for new ones, if it is time to."""
-        if time.monotonic() - self._counted < _CENSUS_INTERVAL:
+        if (now := time.monotonic()) < self._due:
             return False
-        self._counted, found = time.monotonic(), [psutil.Process()]
+        began, found = time.thread_time(), [psutil.Process()]
         with suppress(psutil.Error):
             found += [self._root, *self._root.children(recursive=True)]
         self._processes = {each.pid: each for each in found}
         self.cores = sorted({core for each in found for core in allowed_cores(each)})
+        cost = time.thread_time() - began
+        self._due = now + max(_CENSUS_INTERVAL, _USUAL_REST * cost)
+        self._due_if_changed = now + _SHORT_REST * cost
         return True
 
     def read(self) -> tuple[float, float]:
@@ -48,7 +53,7 @@ class JobProcesses:
                 memory += process.memory_info().rss
             except psutil.Error:
                 del self._processes[pid]
-                self._counted = -_CENSUS_INTERVAL  # a loader's workers are replaced at each epoch
+                self._due = self._due_if_changed  # a loader's workers are replaced at each epoch
         return sum(now - before.get(pid, now) for pid, now in self._cpu_seconds.items()), memory
 
 
