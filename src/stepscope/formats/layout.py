@@ -6,7 +6,7 @@ import socket
 import time
 from typing import Literal, NamedTuple
 
-from stepscope.formats import smdebug
+from stepscope.formats import smdebug, smdebug_profiler
 
 FOLDER = "stepscope"
 
@@ -29,11 +29,12 @@ _TRIAL = re.compile(r"\d{9,11}\.\d+")
 class RunFile(NamedTuple):
     """A path, understood. ``writer`` is ``None`` for another tool's event file.
 
-    For a file of smdebug's it is the worker, or ``None`` for the marker of the job's end.
+    For a file of smdebug's it is the worker, or ``None`` for the marker of the job's end. For
+    one of its profiler's it is the host or the process.
     """
 
     run: str
-    kind: Literal["events", "tables", "tensors", "manifest", "smdebug"]
+    kind: Literal["events", "tables", "tensors", "manifest", "smdebug", "smdebug_profiler"]
     writer: str | None
 
     @property
@@ -125,6 +126,8 @@ def identify(path: str) -> RunFile | None:
         return RunFile(run, "tensors" if own["tensors"] else "tables", writer)
     if found := smdebug.identify(path.removesuffix(".tmp")):
         return None if path.endswith(".tmp") else RunFile(found.run, "smdebug", found.worker)
+    if profiled := smdebug_profiler.identify(path):
+        return RunFile(profiled.run, "smdebug_profiler", f"{profiled.host}/{profiled.process}")
     folder, _, name = path.rpartition("/")
     if "tfevents" not in name or name.endswith((".profile-empty", ".sagemaker-uploaded")):
         return None

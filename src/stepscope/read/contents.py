@@ -17,6 +17,7 @@ from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
 from stepscope.read.shards import Pooled, by_rank
 from stepscope.read.smdebug import SmdebugSource
+from stepscope.read.smdebug_profiler import ProfilerSource, assign_ranks
 from stepscope.read.source import Source
 from stepscope.read.status import Status, most_telling, status_of
 from stepscope.read.tables import Tables
@@ -184,6 +185,7 @@ class RunContents:
                     self._sources[key] = self._new_source(file)
                 self._sources[key].add_file(path, file, entry, self.uri)
                 in_name_order[key] = self._sources[key]
+        assign_ranks(each for each in in_name_order.values() if isinstance(each, ProfilerSource))
         self.sources = sorted(in_name_order.values(), key=_attempt)
         self._current.clear()
 
@@ -191,6 +193,8 @@ class RunContents:
         if file.kind == "smdebug" and file.writer:
             taken = [s.rank for s in self._sources.values() if isinstance(s, SmdebugSource)]
             return SmdebugSource(self._store, file.writer, taken)
+        if file.kind == "smdebug_profiler":
+            return ProfilerSource(self._store)
         return Source(self._store, file.writer, is_trial=file.run != self.name)
 
     def _read(self, kind: str) -> list[Source]:
@@ -206,8 +210,7 @@ class RunContents:
 
     def _catch_up(self, kind: str) -> None:
         for source in self.sources:
-            if isinstance(source, SmdebugSource):
-                source.catch_up(kind)
+            source.catch_up(kind)
         behind = [
             (source, tail)
             for source in self.sources

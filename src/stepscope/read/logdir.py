@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 
 from stepscope.errors import NotFoundError, StepscopeError
-from stepscope.formats import layout
+from stepscope.formats import layout, smdebug_profiler
 from stepscope.formats.layout import RunFile
 from stepscope.read import splits
-from stepscope.read.contents import Listing, RunContents
+from stepscope.read.contents import RunContents
 from stepscope.read.status import LOST_AFTER
 from stepscope.storage.parallel import in_parallel
 from stepscope.storage.store import Entry, Store
@@ -45,8 +45,7 @@ class Logdir:
         for path, entry in self._store.scan().items():
             if file := layout.identify(path):
                 found[file.run][path] = (file, entry)
-        # smdebug marks the end of its profiler's folders too.
-        found = {run: files for run, files in found.items() if _has_data(files)}
+        _fold_end_markers(found)
         self._fold_trials(found)
         self.names = sorted(found)
         wanted = [name for name in self.names if name == "." or not self._only_root]
@@ -90,8 +89,13 @@ class Logdir:
                     found[parent] |= found.pop(trial.name)
 
 
-def _has_data(files: Listing) -> bool:
-    return not all(file.is_end_marker for file, _ in files.values())
+def _fold_end_markers(found: dict[str, dict[str, tuple[RunFile, Entry]]]) -> None:
+    """A marker alone is no run. smdebug's profiler leaves its own in a folder of its run."""
+    bare = [run for run, files in found.items() if all(f.is_end_marker for f, _ in files.values())]
+    for run, markers in {run: found.pop(run) for run in bare}.items():
+        parent, _, name = run.rpartition("/")
+        if name in smdebug_profiler.FOLDERS and (parent or ".") in found:
+            found[parent or "."] |= markers
 
 
 def _just_ended(run: RunContents) -> bool:

@@ -59,6 +59,10 @@ class Source:
         self._manifest_entry: Entry | None = None
         self._manifest_damage: list[str] = []
 
+    @property
+    def host(self) -> str:
+        return str(self.manifest.process.get("host", "")) if self.manifest else ""
+
     def add_file(self, path: str, file: RunFile, entry: Entry, where: str) -> None:
         if file.kind == "tensors":
             self.tensor_files[path.rpartition("/")[2]] = path
@@ -77,6 +81,9 @@ class Source:
     def counts_apart(self, tag: str) -> bool:
         """Whether a tag's steps are something other than the run's, such as epochs."""
         return bool(self.manifest and tag.removeprefix(self.prefix) in self.manifest.own_counters)
+
+    def catch_up(self, kind: str) -> None:
+        """Read what is new in files that are not streams, as some of another tool's are not."""
 
     def read_events(self, tail: Tail, scanner: EventScanner) -> None:
         tail.read(partial(self._take_events, scanner, tail.path))

@@ -38,7 +38,8 @@ class Timing(NamedTuple):
         for block in self.phases.values():
             first = block.seconds[: block.counts[0]].sum(dtype=np.float64)
             times.append(np.array([block.wall_times[0] - first, block.wall_times[-1]]))
-        times += [np.array([each[0].start, each[-1].wall_time]) for each in self.spans.values()]
+        for spans in self.spans.values():
+            times.append(np.array([min(span.start for span in spans), spans[-1].wall_time]))
         return float(min(map(np.min, times), default=0)), float(max(map(np.max, times), default=0))
 
     def metrics(self, name: str | None = None) -> dict[tuple[str, Metric], Series]:
@@ -49,19 +50,21 @@ class Timing(NamedTuple):
                 for metric, values in zip(block.metrics, block.values.T, strict=True):
                     if name in (None, metric.name):
                         parts[host, metric].append(Series(block.steps, block.wall_times, values))
-        return {key: Series.join(each) for key, each in parts.items()}
+        return {key: in_time_order(Series.join(each)) for key, each in parts.items()}
 
 
-def timing_of(run: RunContents, history: History = "latest") -> Timing:
+def timing_of(run: RunContents, history: History = "latest", *, own_only: bool = False) -> Timing:
+    """With ``own_only``, without what another tool's profiler left in the run."""
     phases: dict[int, list[PhaseBlock]] = defaultdict(list)
     spans: dict[int, list[Span]] = defaultdict(list)
     system: dict[str, list[SystemBlock]] = defaultdict(list)
     for tables in sorted(run.tables(history), key=lambda each: each.source.rank):
         source = tables.source
+        if own_only and not source.manifest:
+            continue
         phases[source.rank] += tables.phases()
         spans[source.rank] += tables.rows(Span)
-        host = str(source.manifest.process.get("host", "")) if source.manifest else ""
-        system[host] += map(SystemBlock.join, tables.system())
+        system[source.host] += map(SystemBlock.join, tables.system())
     return Timing(
         {rank: PhaseBlock.join(blocks) for rank, blocks in phases.items() if blocks},
         {rank: rows for rank, rows in spans.items() if rows},
@@ -73,12 +76,17 @@ def timing_of(run: RunContents, history: History = "latest") -> Timing:
     )
 
 
+def in_time_order(series: Series) -> Series:
+    is_sorted = (np.diff(series.wall_times) >= 0).all()
+    return series if is_sorted else series.select(np.argsort(series.wall_times, kind="stable"))
+
+
 def step_times(block: PhaseBlock) -> StepTimes:
     """A row that stands for several steps, as where few are logged, gives the mean of those."""
-    covered = _steps_covered(block.steps)[:, None]
+    covered = steps_covered(block.steps)[:, None]
     seconds, waiting = block.totals() / covered, block.totals(only_waits=True) / covered
     return StepTimes(block.steps, seconds, waiting, block.data_is_inferred, block.is_steady)
 
 
-def _steps_covered(steps: NDArray[np.int64]) -> NDArray[np.int64]:
+def steps_covered(steps: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.diff(steps, prepend=steps[0] - 1).clip(min=1)

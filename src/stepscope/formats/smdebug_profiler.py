@@ -1,0 +1,157 @@
+"""The profiler's half of an smdebug folder: SageMaker's system metrics, and the timelines' names.
+
+A timeline is a Chrome trace, which ``traces`` reads.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from stepscope.formats.plain import text
+from stepscope.formats.system import UNITS, SystemBlock
+from stepscope.records import Metric, SystemSample
+
+FOLDERS: Final = ("system", "framework")
+PYTHON_TIMELINE: Final = "pythontimeline.json"
+
+_FILE = re.compile(
+    r"(?:(?P<run>.*)/)?(?:"
+    r"system/incremental/\d{10}/(?P<second>\d{10})\.(?P<host>[^/]+)\.json"
+    r"|framework/pevents/\d{10}/(?P<micros>\d{1,18})_(?P<node>[^/_]+)_"
+    r"(?P<suffix>(?!merged_)[^/]*timeline\.json))",
+    re.DOTALL,
+)
+_PROCESS = re.compile(r"(\d{1,18})-(.+)", re.DOTALL)
+_ONE_SAMPLE = 0.05
+"""Seconds within which readings were taken together: half of SageMaker's shortest interval."""
+_LATEST = 1e10
+
+
+class File(NamedTuple):
+    """``process`` is a rank or a pid. System metrics have none, and no ``suffix``."""
+
+    run: str
+    host: str
+    process: int | None
+    suffix: str
+    micros: int
+    """When system metrics begin, or when a timeline ends."""
+
+    @property
+    def node(self) -> str:
+        return self.host if self.process is None else f"{self.host}-{self.process}"
+
+
+class Channel(NamedTuple):
+    """What SageMaker calls a metric of one host."""
+
+    type: str
+    name: str
+    dimension: str
+
+
+class Reading(NamedTuple):
+    wall_time: float
+    channel: Channel
+    value: float
+
+
+_CHANNELS: Final[Mapping[str, Channel]] = {
+    # One with no name has a device's.
+    "cpu": Channel("cpu", "", "CPUUtilization"),
+    "io_wait": Channel("cpu", "", "I/OWaitPercentage"),
+    "gpu": Channel("gpu", "", "GPUUtilization"),
+    "gpu_memory": Channel("gpu", "", "GPUMemoryUtilization"),
+    "memory": Channel("memory", "MemoryUsedPercent", ""),
+    "disk_read": Channel("i/o", "ReadThroughputInBytesPerSecond", ""),
+    "disk_write": Channel("i/o", "WriteThroughputInBytesPerSecond", ""),
+    "network_received": Channel("network", "ReceiveBytesPerSecond", "Algorithm"),
+    "network_sent": Channel("network", "TransmitBytesPerSecond", "Algorithm"),
+}
+_BY_NAME = {(each.name, each.dimension): name for name, each in _CHANNELS.items()}
+
+
+def identify(path: str) -> File | None:
+    if not (found := _FILE.fullmatch(path)):
+        return None
+    run = found["run"] or "."
+    if found["host"]:
+        return File(run, found["host"], None, "", int(found["second"]) * 10**6)
+    numbered = _PROCESS.fullmatch(found["node"])
+    host, process = (numbered[2], int(numbered[1])) if numbered else (found["node"], 0)
+    return File(run, host, process, found["suffix"], int(found["micros"]))
+
+
+def is_of_devices(dimension: str) -> bool:
+    """Whether its names are cores or GPUs, and so have a mean."""
+    return ("", dimension) in _BY_NAME
+
+
+def metric_of(name: str, dimension: str) -> Metric:
+    """One that stepscope does not measure keeps its name, with its dimension as the device."""
+    if is_of_devices(dimension):
+        return Metric(_BY_NAME["", dimension], name)
+    own = _BY_NAME.get((name, dimension))
+    return Metric(own) if own else Metric(name, dimension)
+
+
+def channel_of(metric: Metric) -> Channel | None:
+    """``None`` for what SageMaker does not measure, such as the CPU of a whole host."""
+    if metric == Metric("cpu") or not (channel := _CHANNELS.get(metric.name)):
+        return None
+    return channel._replace(name=channel.name or metric.device or channel.type)
+
+
+def unit_of(name: str, dimension: str) -> str:
+    unit = UNITS.get(metric_of(name, dimension).name, "")
+    return "B/s" if name.endswith("BytesPerSecond") else unit
+
+
+def decode_system(data: bytes) -> tuple[list[Reading], int]:
+    """The readings in order of time, and how many lines were damaged. The last may be half done."""
+    readings, damaged, lines = [], 0, data.split(b"\n")
+    channels: dict[tuple[object, ...], Channel] = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            fields = json.loads(line)
+            names = fields["Type"], fields.get("Name") or "", fields.get("Dimension") or ""
+            if names not in channels:
+                channels[names] = Channel(*map(text, names))
+            if not 0 < (wall_time := float(fields["Timestamp"])) < _LATEST:
+                raise ValueError
+            readings.append(Reading(wall_time, channels[names], float(fields["Value"])))
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
+            damaged += number < len(lines) and bool(line.strip())
+    return sorted(readings, key=lambda each: each.wall_time), damaged
+
+
+def as_blocks(readings: Iterable[Reading]) -> list[SystemBlock]:
+    """With a mean over the cores for the whole host. They have no steps, and are not steady."""
+    alike = defaultdict(list)
+    for wall_time, taken in _samples(readings):
+        values = {metric_of(each.name, each.dimension): value for each, value in taken.items()}
+        for name in "cpu", "io_wait":
+            if cores := [value for metric, value in values.items() if metric.name == name]:
+                values.setdefault(Metric(name), sum(cores) / len(cores))
+        metrics = tuple(sorted(values, key=lambda each: (each.name, len(each.device), each.device)))
+        with np.errstate(over="ignore"):
+            row = np.array([values[each] for each in metrics], np.float32)
+        alike[metrics].append(SystemSample(0, wall_time, metrics, row, is_steady=False))
+    return [*map(SystemBlock.of, alike.values())]
+
+
+def _samples(readings: Iterable[Reading]) -> Iterator[tuple[float, dict[Channel, float]]]:
+    began, taken = -math.inf, dict[Channel, float]()
+    for wall_time, channel, value in readings:
+        if channel in taken or wall_time - began > _ONE_SAMPLE:
+            if taken:
+                yield began, taken
+            began, taken = wall_time, {}
+        taken[channel] = value
+    if taken:
+        yield began, taken
