@@ -22,10 +22,10 @@ class Sample(NamedTuple):
     colour: str = RUN_COLOURS[0]
 
 
-def histograms(samples: Iterable[Sample], counted: str) -> Figure:
+def histograms(samples: Iterable[Sample], counted: str, columns: int = _COLUMNS) -> Figure:
     """One for each. The bins cover every value: 100%, and the slowest step."""
     panels = [_panel(sample, counted) for sample in samples]
-    return arranged(panels, columns=min(len(panels), _COLUMNS) or 1)
+    return arranged(panels, columns=min(len(panels), columns) or 1)
 
 
 def _panel(sample: Sample, counted: str) -> Panel:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stepscope.charts.figure import RUN_COLOURS, Figure, finding_lines, label, numbers
 from stepscope.charts.panels import axis, scaled
+from stepscope.charts.utilization import TIME_TITLE
 from stepscope.read.downsample import envelope
 from stepscope.read.series import Series
 from stepscope.records import STEP_PHASES, Finding
@@ -110,22 +111,31 @@ def phases_figure(times: StepTimes, width: int) -> Figure:
 
 
 def step_time_figure(
-    lines: Mapping[str, Series], width: int, findings: Iterable[Finding] = ()
+    lines: Mapping[str, Series],
+    width: int,
+    findings: Iterable[Finding] = (),
+    *,
+    origin: float | None = None,
 ) -> Figure:
-    """Seconds against steps. However many there are, the slowest of each pixel is drawn."""
+    """Seconds against steps, or against the time since ``origin``.
+
+    However many there are, the slowest of each pixel is drawn.
+    """
     values = np.concatenate([series.values for series in lines.values()] or [np.zeros(1)])
     usual, slowest = float(np.median(values)), float(values.max())
     unit, size = scaled("s", usual)
+    step = "x" if origin is None else "customdata"
     data = [
         {
             "type": "scatter",
             "mode": "lines" if len(shown.steps) > 1 else "markers",
             "name": label(name),
-            "x": shown.steps.tolist(),
             "y": numbers(shown.values / size),
             "line": {"color": colour, "width": 1.5},
-            "hovertemplate": f"step %{{x}}: %{{y:.4~g}} {unit}",
+            "hovertemplate": f"step %{{{step}}}: %{{y:.4~g}} {unit}",
+            step: shown.steps.tolist(),
         }
+        | ({} if origin is None else {"x": (shown.wall_times - origin).round(6).tolist()})
         for (name, series), colour in zip(lines.items(), cycle(RUN_COLOURS))
         for shown in [envelope(series, width)]
     ]
@@ -133,7 +143,7 @@ def step_time_figure(
     layout = {
         "showlegend": 1 < len(lines) <= _MOST_NAMED,
         "legend": LEGEND,
-        "xaxis": axis("step"),
+        "xaxis": axis("step" if origin is None else TIME_TITLE),
         "yaxis": axis(unit, **scale),
         "shapes": finding_lines(findings),
     }

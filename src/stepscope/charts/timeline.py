@@ -13,9 +13,10 @@ from stepscope.charts.utilization import TIME_TITLE
 from stepscope.read.downsample import envelope
 from stepscope.read.series import Series
 
+MOST_NAMED = 4
+
 _MOST_BARS = 400
 _LANE_PIXELS = 17
-_MOST_NAMED = 4
 
 
 class Gauge(NamedTuple):
@@ -27,21 +28,40 @@ class Gauge(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """Spans of one name. ``starts`` are wall times."""
+    """Spans of one name, unless each has its own in ``names``. ``starts`` are wall times."""
 
     title: str
     colour: str
     starts: NDArray[np.float64]
     seconds: NDArray[np.floating[Any]]
+    names: NDArray[np.object_] | None = None
 
 
 def timeline_figure(
-    gauges: Iterable[Gauge], lanes: Sequence[Lane], origin: float, during: tuple[float, float]
+    gauges: Iterable[Gauge],
+    lanes: Sequence[Lane],
+    origin: float,
+    during: tuple[float, float],
+    width: int = 800,
+    *,
+    counted: str = "",
 ) -> Figure:
-    """``during`` is in seconds after ``origin``. Spans too many to tell apart show as shade."""
+    """``during`` is in seconds after ``origin``. Spans too many to tell apart show as shade.
+
+    ``counted`` is what the lines' steps are, if pointing at a sample is to tell its step.
+    """
     begin, end = origin + during[0], origin + during[1]
     across = axis(TIME_TITLE, range=list(during))
-    panels = [_gauge(gauge, origin, begin, end, across) for gauge in gauges]
+    panels = [
+        _gauge(
+            gauge,
+            {name: envelope(_during(x, begin, end), width) for name, x in gauge.lines.items()},
+            origin,
+            across,
+            counted,
+        )
+        for gauge in gauges
+    ]
     if lanes:
         bars = [_bars(lane, origin, begin, end) for lane in lanes]
         names = {"type": "category", "categoryarray": [label(lane.title) for lane in lanes]}
@@ -52,11 +72,13 @@ def timeline_figure(
     return figure
 
 
-def _gauge(gauge: Gauge, origin: float, begin: float, end: float, across: dict[str, Any]) -> Panel:
-    lines = {name: _during(series, begin, end) for name, series in gauge.lines.items()}
+def _gauge(
+    gauge: Gauge, lines: Mapping[str, Series], origin: float, across: dict[str, Any], counted: str
+) -> Panel:
     largest = max((np.fmax.reduce(each.values, initial=0) for each in lines.values()), default=0)
     unit, size = scaled(gauge.unit, float(largest))
-    traces = [
+    where = counted and f", {counted} %{{customdata}}"
+    traces: list[dict[str, Any]] = [
         {
             "type": "scatter",
             "mode": "lines" if len(series.steps) > 1 else "markers",
@@ -65,27 +87,29 @@ def _gauge(gauge: Gauge, origin: float, begin: float, end: float, across: dict[s
             "y": numbers(series.values.astype(np.float64) / size),
             # A sample covers the time before it.
             "line": {"color": colour, "width": 1.5, "shape": "vh"},
-            "hovertemplate": f"%{{y:.3~g}} {unit} at %{{x}} s",
+            "hovertemplate": f"%{{y:.3~g}} {unit} at %{{x}} s{where}",
         }
+        | ({"customdata": series.steps.tolist()} if counted else {})
         for (name, series), colour in zip(lines.items(), cycle(RUN_COLOURS))
     ]
     key = [f'<span style="color:{t["line"]["color"]}">■</span> {t["name"]}' for t in traces]
     scale = {"range": [-3, 103], "dtick": 50} if unit == "%" else {"rangemode": "tozero"}
     down = axis(unit, fixedrange=True, **scale)
-    named = "   ".join(key) if 1 < len(key) <= _MOST_NAMED else ""
+    named = "   ".join(key) if 1 < len(key) <= MOST_NAMED else ""
     return Panel(gauge.title, traces, across, down, 80, named)
 
 
 def _during(series: Series, begin: float, end: float) -> Series:
     """With a point beyond each end, so that the line reaches the edge."""
     first, last = np.searchsorted(series.wall_times, [begin, end])
-    return envelope(series.select(np.arange(len(series.steps))[max(first - 1, 0) : last + 1]), 800)
+    return series.select(np.arange(len(series.steps))[max(first - 1, 0) : last + 1])
 
 
 def _bars(lane: Lane, origin: float, begin: float, end: float) -> dict[str, Any]:
     is_shown = (lane.starts <= end) & (lane.starts + lane.seconds >= begin)
     starts, seconds = lane.starts[is_shown] - origin, lane.seconds[is_shown].astype(np.float64)
     marker: dict[str, Any] = {"color": lane.colour, "line": {"width": 0}}
+    names: dict[str, Any] = {}
     if len(starts) > _MOST_BARS:
         edges = np.linspace(begin - origin, end - origin, _MOST_BARS + 1)
         covered = _elapsed(starts, edges) - _elapsed(starts + seconds, edges)
@@ -96,7 +120,12 @@ def _bars(lane: Lane, origin: float, begin: float, end: float) -> dict[str, Any]
     else:
         unit, size = scaled("s", seconds.max(initial=0))
         detail, words = seconds / size, f"%{{customdata:.3~g}} {unit}"
-    return {
+        if lane.names is not None:
+            names, words = (
+                {"hovertext": [*map(label, lane.names[is_shown])]},
+                f"%{{hovertext}}, {words}",
+            )
+    return names | {
         "type": "bar",
         "orientation": "h",
         "y": [label(lane.title)] * len(starts),
