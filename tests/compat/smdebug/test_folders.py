@@ -133,7 +133,7 @@ def test_a_logdir_of_them_is_listed_read_and_checked(shared_data):
     exported = {"b_modes/run/tensorboard/TRAIN", "b_modes/run/tensorboard/EVAL"}
     assert set(stepscope.read_scalars(logdir)["run"]) == runs | exported
     listed = {row["run"]: row for row in json.loads(cli("ls", logdir, "--json").stdout)}
-    assert listed.keys() == runs | exported
+    assert listed.keys() == runs | exported | {"e_profiler/run"}
     assert (listed["a_default/run"]["status"], listed["a_default/run"]["last_step"]) == (
         "finished",
         1500,

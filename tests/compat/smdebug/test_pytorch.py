@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -239,3 +240,22 @@ def test_include_workers_under_ddp(tmp_path, workers):
         for tensor, is_same in (name, True), (f"gradient/{name}", False):
             values = [trial.tensor(tensor).value(2, worker=each) for each in trial.workers()]
             assert np.array_equal(*values) is is_same
+
+
+def test_the_hooks_settings_may_be_changed_until_the_first_step(tmp_path):
+    hook = smd.Hook(tmp_path)
+    hook.save_config, hook.include_collections = every(2), ["weights"]
+    hook.reduction_config = smd.ReductionConfig(["max"])
+    weight = Job(hook).run(3).trial().tensor("Net_fc1.weight")
+    assert (weight.steps(), [*weight.reduction_values(2)]) == ([0, 2], [("max", False)])
+
+
+def test_a_pass_in_eval_mode_is_timed_as_evaluation_even_with_gradients_on(tmp_path):
+    job = Job(smd.Hook(tmp_path)).run(2, TRAIN)
+    job.hook.set_mode(EVAL)
+    slow = job.model.fc1.register_forward_hook(lambda *_: time.sleep(0.05))
+    job.model(torch.randn(1, 64))
+    slow.remove()
+    job.run(1, TRAIN).hook.close()
+    seconds = stepscope.load(tmp_path).spans().groupby("name", observed=True)["seconds"].sum()
+    assert min(seconds["evaluation"], seconds["Step:ModeKeys.EVAL"]) >= 0.05

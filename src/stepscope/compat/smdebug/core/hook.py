@@ -23,9 +23,11 @@ from stepscope.compat.smdebug.core.session import Session
 from stepscope.compat.smdebug.core.state_store import StateStore
 from stepscope.compat.smdebug.core.steps import StepCounter
 from stepscope.compat.smdebug.exceptions import SMDebugTypeError, SMDebugValueError
+from stepscope.compat.smdebug.profiler.config_watcher import ConfigWatcher
 from stepscope.compat.smdebug.profiler.profiler_config_parser import ProfilerConfigParser
 from stepscope.frameworks.ranks import this_rank
 from stepscope.notices import notify
+from stepscope.read.smdebug_timelines import span_name
 from stepscope.record import lifetime
 from stepscope.record.values import as_number
 from stepscope.storage.uris import Uri
@@ -78,16 +80,11 @@ class BaseHook:
             raise SMDebugValueError("A hook needs an out_dir: the folder or URI to save to.")
         if include_workers not in ("one", "all"):
             raise SMDebugValueError(f'include_workers is "one" or "all", not {include_workers!r}.')
-        if not isinstance(reduction_config, ReductionConfig | None):
-            raise SMDebugTypeError(f"Expected a ReductionConfig, not {reduction_config!r}.")
         self.collection_manager = collection_manager
         self.profiler_config_parser = profiler_config_parser or ProfilerConfigParser()
         self.out_dir = os.path.expanduser(out_dir)  # noqa: PTH111 (a Path would spoil a URI)
         self.tensorboard_dir = board_folder(self.out_dir, export_tensorboard, tensorboard_dir)
         self.dry_run, self.save_all, self.include_workers = dry_run, save_all, include_workers
-        self.reduction_config = reduction_config or ReductionConfig(save_raw_tensor=True)
-        self.save_config = SaveConfig.parse({} if save_config is None else save_config)
-        self.save_config.merge_default_save_config(SaveConfig(save_interval=self._interval))
         self.include_regex = patterns_in(include_regex)
         self.mode, self.worker = ModeKeys.GLOBAL, f"worker_{this_rank().number}"
 
@@ -103,15 +100,9 @@ class BaseHook:
         collection_manager.set_num_workers(
             this_rank().world_size if include_workers == "all" else 1
         )
+        self._plan = Plan(collection_manager, always, takes_any=not named)
         self.include_collections = [*dict.fromkeys(always + named)]
-        self._plan = Plan(
-            collection_manager,
-            always,
-            self.include_collections,
-            self.save_config,
-            self.reduction_config,
-            takes_any=not named,
-        )
+        self.save_config, self.reduction_config = save_config, reduction_config
         self._states = StateStore.find()
         self._counter = (self._states and self._states.restore()) or StepCounter(max(init_step, 0))
         self._step = init_step
@@ -138,6 +129,35 @@ class BaseHook:
     def step(self) -> int:
         """The global step that began last."""
         return self._session.step.number if self._session and self._session.step else self._step
+
+    # A script may set these three until the first step.
+
+    @property
+    def include_collections(self) -> list[str]:
+        return self._plan.named
+
+    @include_collections.setter
+    def include_collections(self, names: list[str]) -> None:
+        self._plan.named = as_list(names)
+
+    @property
+    def save_config(self) -> SaveConfig:
+        return self._plan.save_config
+
+    @save_config.setter
+    def save_config(self, given: Schedule | None) -> None:
+        self._plan.save_config = SaveConfig.parse({} if given is None else given)
+        self._plan.save_config.merge_default_save_config(SaveConfig(save_interval=self._interval))
+
+    @property
+    def reduction_config(self) -> ReductionConfig:
+        return self._plan.reduction_config
+
+    @reduction_config.setter
+    def reduction_config(self, given: ReductionConfig | None) -> None:
+        if not isinstance(given, ReductionConfig | None):
+            raise SMDebugTypeError(f"Expected a ReductionConfig, not {given!r}.")
+        self._plan.reduction_config = given or ReductionConfig(save_raw_tensor=True)
 
     def has_default_hook_configuration(
         self,
@@ -200,9 +220,7 @@ class BaseHook:
         no time at all.
         """
         if session := self._open_session():
-            name = (
-                "/".join(dict.fromkeys(filter(None, map(str, (training_phase, op_name))))) or "span"
-            )
+            name = span_name(str(training_phase), str(op_name))
             session.attempt(f"the span {name!r}", session.trace, name, phase, timestamp, duration)
 
     def save_scalar(
@@ -239,7 +257,9 @@ class BaseHook:
         # A model or an estimator that holds its hook can still be saved. The copy is closed.
         manager = CollectionManager.from_dict(self.collection_manager.to_json_dict())
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        plan = Plan(manager, self._plan.names(), [], self.save_config, self.reduction_config)
+        plan = Plan(manager, self._plan.names())
+        plan.named = self.include_collections
+        plan.save_config, plan.reduction_config = self.save_config, self.reduction_config
         return state | {"collection_manager": manager, "_plan": plan, "_step": self.step}
 
     @classmethod
@@ -258,6 +278,10 @@ class BaseHook:
         self._session = Session(
             self._plan, self._counter, recorder, self.tensorboard_dir, self._states
         )
+        if writer := self._session.writer:
+            self._session.on_step = ConfigWatcher(
+                self.profiler_config_parser, writer, self.out_dir
+            ).look
         self._session.mode, self._pid = self.mode, os.getpid()
         self._cancel_exit = lifetime.at_exit(self._close)
 

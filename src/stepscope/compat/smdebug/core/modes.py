@@ -12,6 +12,7 @@ class ModeKeys(Enum):
 
 
 ALLOWED_MODES = list(ModeKeys)
+HELD_OUT = ModeKeys.EVAL, ModeKeys.PREDICT
 
 
 def require_mode(mode: object) -> ModeKeys:

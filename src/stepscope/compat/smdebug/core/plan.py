@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from stepscope.compat.smdebug.core.collection import Collection
 from stepscope.compat.smdebug.core.collection_manager import CollectionManager
-from stepscope.compat.smdebug.core.modes import ModeKeys
+from stepscope.compat.smdebug.core.modes import HELD_OUT
 from stepscope.compat.smdebug.core.reduction_config import ReductionConfig
 from stepscope.compat.smdebug.core.save_config import SaveConfig
 from stepscope.compat.smdebug.core.steps import Step
@@ -24,18 +24,15 @@ _ONLY_IN_TRAINING = ("gradients", "optimizer_variables")
 
 class Plan:
     def __init__(
-        self,
-        manager: CollectionManager,
-        defaults: Iterable[str],
-        named: list[str],
-        save_config: SaveConfig,
-        reduction_config: ReductionConfig,
-        *,
-        takes_any: bool = False,
+        self, manager: CollectionManager, defaults: Iterable[str], *, takes_any: bool = False
     ) -> None:
-        """``named`` may yet grow. With ``takes_any``, whatever the script sets up is saved too."""
-        self.manager, self._defaults, self._named = manager, list(defaults), named
-        self._save_config, self._reduction_config = save_config, reduction_config
+        """With ``takes_any``, whatever the script sets up is saved too."""
+        self.manager, self._defaults = manager, list(defaults)
+        self.named: list[str] = []
+        self.save_config, self.reduction_config = (
+            SaveConfig(),
+            ReductionConfig(save_raw_tensor=True),
+        )
         self._takes_any = takes_any
         self._enabled: dict[str, Collection] | None = None
 
@@ -58,7 +55,7 @@ class Plan:
             is_built_in = each.name in (*self.manager.built_in, *self._defaults)
             if not (is_built_in or each.include_regex or each.tensor_names or each.parts):
                 raise InvalidCollectionConfiguration(each.name)
-        for name in self._named:
+        for name in self.named:
             if name not in known:
                 notify(f"there is no collection named {name!r}, only {', '.join(sorted(known))}.")
         self._enabled = {}
@@ -72,15 +69,15 @@ class Plan:
         if self._is_chosen(collection):
             self._enabled[collection.name] = collection
         schedule = collection.save_config or SaveConfig({})
-        schedule.merge_default_save_config(self._save_config)
+        schedule.merge_default_save_config(self.save_config)
         collection.save_config = schedule
         if collection.name in NUMBERS:
             collection.reduction_config = ReductionConfig(save_raw_tensor=True)
             collection.save_histogram = False
-        collection.reduction_config = collection.reduction_config or self._reduction_config
+        collection.reduction_config = collection.reduction_config or self.reduction_config
 
     def due(self, step: Step) -> list[Collection]:
-        is_held_out = step.mode in (ModeKeys.EVAL, ModeKeys.PREDICT)
+        is_held_out = step.mode in HELD_OUT
         return [
             each
             for each in (self._enabled or {}).values()
@@ -100,7 +97,7 @@ class Plan:
         ]
 
     def _is_chosen(self, collection: Collection) -> bool:
-        if collection.name in (*self._defaults, *self._named) or "all" in self._defaults:
+        if collection.name in (*self._defaults, *self.named) or "all" in self._defaults:
             return True
         if not self._takes_any or collection.name not in self.manager.built_in:
             return self._takes_any

@@ -1,6 +1,7 @@
 """What lies behind a hook: it counts steps, and saves what the plan wants of each."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from stepscope.compat.smdebug.core.board import Board
 from stepscope.compat.smdebug.core.collection import Collection
 from stepscope.compat.smdebug.core.journal import Journal
-from stepscope.compat.smdebug.core.modes import ModeKeys
+from stepscope.compat.smdebug.core.modes import HELD_OUT, ModeKeys
 from stepscope.compat.smdebug.core.plan import CURVES, Part, Plan
 from stepscope.compat.smdebug.core.state_store import StateStore
 from stepscope.compat.smdebug.core.steps import Step, StepCounter
@@ -49,7 +50,8 @@ class Session:
         self._names: set[str] = set()
         self._described: set[str] = set()
         self._begun: dict[str, list[float]] = {}
-        self._prefix = ""
+        self._prefix, self._pass_began = "", 0.0
+        self.on_step: Callable[[int], None] = lambda number: None
         self._has_news, self._allowance = True, _FIRST_BYTES
 
     def begin_step(
@@ -60,7 +62,15 @@ class Session:
         self._prefix = subject and f"{subject}/"
         if self._states:
             self.attempt("the step of a checkpoint", self._states.update, self._counter)
-        self._enter(self._counter.take(self.mode), learns, is_held_out)
+        self._enter(step := self._counter.take(self.mode), learns, is_held_out)
+        self.attempt("what the profiler's file asks for", self.on_step, step.number)
+        self._pass_began = time.time() if self.mode in HELD_OUT else 0.0
+
+    def end_pass(self) -> None:
+        """The model has run. The recorder times no step of evaluation, so make it a span."""
+        began, self._pass_began = self._pass_began, 0.0
+        if began and self._journal and self.step:
+            self._journal.span(f"Step:{self.step.mode}", began, max(time.time() - began, 0))
 
     def end_step(self) -> None:
         """Let readers have the step now. Otherwise they get it when the next begins."""

@@ -1,1 +1,1 @@
-"""Profiling: its configuration."""
+"""Profiling: its configuration, and reading what it recorded."""

@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepscope.compat.smdebug.core import json_config
@@ -13,6 +14,8 @@ from stepscope.errors import ConfigError
 from stepscope.notices import notify
 from stepscope.record.collection import at_least
 from stepscope.record.profiling.options import Profile, resolve_profile
+
+DEFAULT_LOCAL_PATH = "/opt/ml/output/profiler"
 
 _TOOLS = {
     "DetailedProfilingConfig": "framework",
@@ -52,14 +55,14 @@ class ProfilerConfigParser:
         return self.config is not None
 
     def load_config(self) -> None:
-        self.config, self._is_disabled = None, False
-        if path := json_config.find("SMPROFILER_CONFIG_PATH", "profilerconfig.json"):
+        """If the file cannot be used this raises, and what was read before stands."""
+        config, is_disabled = None, False
+        if path := config_file():
             with json_config.reading(path) as fields:
                 fields = _lowered(fields)
-                self._is_disabled = as_bool(
-                    "DisableProfiler", fields.get("disableprofiler") or False
-                )
-                self.config = None if self._is_disabled else _config(fields)
+                is_disabled = as_bool("DisableProfiler", fields.get("disableprofiler") or False)
+                config = None if is_disabled else _config(fields)
+        self.config, self._is_disabled = config, is_disabled
 
     def profile(self, first_step: int) -> Profile | None:
         """The same wishes, as ``stepscope.start`` takes them."""
@@ -85,6 +88,10 @@ class ProfilerConfigParser:
         return {**profile, **switches}
 
 
+def config_file() -> Path | None:
+    return json_config.find("SMPROFILER_CONFIG_PATH", "profilerconfig.json")
+
+
 def _merged(ranges: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     """Only one window can be open at a time."""
     merged: list[tuple[Any, Any]] = []
@@ -107,7 +114,7 @@ def _config(fields: dict[str, Any]) -> ProfilerConfig | None:
                 sections[name] = _section(_lowered(_literal(given)))
             except (TypeError, ValueError, SyntaxError, RecursionError, MemoryError) as error:
                 notify(f"ignoring the profiler's {name}: {str(error).rstrip('.')}.")
-    return ProfilerConfig(str(parameters.get("localpath", "/opt/ml/output/profiler")), sections)
+    return ProfilerConfig(str(parameters.get("localpath", DEFAULT_LOCAL_PATH)), sections)
 
 
 def _literal(given: Any) -> Any:

@@ -13,8 +13,10 @@ from torch.nn.modules import module as global_hooks
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from stepscope.compat.smdebug.core.modes import HELD_OUT
 from stepscope.compat.smdebug.core.session import Session
 from stepscope.compat.smdebug.pytorch.optimizers import trainers_of
+from stepscope.formats.phases import EVALUATION
 from stepscope.frameworks.torch.eager import is_eager
 
 
@@ -88,6 +90,8 @@ class Modules:
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:
         if is_dynamo_compiling() or id(module) not in self._names:
             return
+        if id(module) in self._models and self._counts():
+            self._session.end_pass()
         is_loss = id(module) in self._losses
         if (is_loss or self._session.due) and self._counts():
             if is_loss:
@@ -105,6 +109,9 @@ class Modules:
             is_held_out=not (learns and all(model.training for model in called)),
             subject=type(called[0]).__name__ if is_one_of_several else "",
         )
+        if self._session.mode in HELD_OUT and (writer := self._session.writer):
+            # The script has said so, though it may have left gradients and dropout on.
+            writer.profiler.timer.enter(EVALUATION)
         if self._session.due:
             self._session.attempt("parameters", self._offer_parameters, called)
 

@@ -244,6 +244,8 @@ class KerasHook(BaseHook, keras.callbacks.Callback):
             self._begin_own_step()
 
     def _batch_ended(self, logs: Mapping[str, Any]) -> None:
+        if self._session:
+            self._session.end_pass()
         if self._session and self._session.due and self.model:
             self._do(_offer_logs, logs, False)
             self._do(Follower.offer_state)

@@ -8,17 +8,21 @@ from stepscope.errors import NotFoundError
 from stepscope.formats.process import this_process
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
+from stepscope.read.smdebug_profiler import ProfilerSource
 from stepscope.read.status import LOST_AFTER
 from stepscope.records import ModeStep
 from stepscope.storage.uris import Uri, open_for_reading
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _MARGIN = 3
+_PROFILER_PAUSE = 60.0
+"""How often SageMaker and smdebug begin a new file of a profile."""
 
 
 class Follower:
     def __init__(self, path: Uri, patience: float | None) -> None:
-        self._logdir = Logdir(open_for_reading(path), only_root=True)
+        self.store = open_for_reading(path)
+        self._logdir = Logdir(self.store, only_root=True)
         self._patience, self._pause = patience, _FIRST_PAUSE
         self._changed = time.time()
         self.run = self._list()
@@ -59,7 +63,9 @@ class Follower:
     def _usual_patience(self) -> float:
         """Other tools leave no heartbeat, so a silence is judged by those before it."""
         times = sorted(row.wall_time for each in self.run.tables() for row in each.rows(ModeStep))
-        return max([LOST_AFTER, *(_MARGIN * (b - a) for a, b in pairwise(times))])
+        pauses = [later - earlier for earlier, later in pairwise(times)]
+        pauses += (_PROFILER_PAUSE for each in self.run.sources if isinstance(each, ProfilerSource))
+        return max(LOST_AFTER, _MARGIN * max(pauses, default=0))
 
     def _list(self) -> RunContents:
         logdir = self._logdir

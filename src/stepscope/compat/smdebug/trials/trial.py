@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import NDArray
 
@@ -12,34 +12,53 @@ from stepscope.compat.smdebug.core.collection import Collection, patterns_in
 from stepscope.compat.smdebug.core.modes import ModeKeys, require_mode
 from stepscope.compat.smdebug.core.tensor import StepState, Tensor
 from stepscope.compat.smdebug.exceptions import (
+    MissingCollectionFiles,
     NoMoreData,
-    SMDebugNotImplementedError,
     StepUnavailable,
     TensorUnavailable,
 )
 from stepscope.compat.smdebug.trials.catalog import Catalog, Moment
 from stepscope.compat.smdebug.trials.follower import Follower
 from stepscope.notices import notify
+from stepscope.read.smdebug_profiler import ProfilerSource
 from stepscope.record.values import MAX_STEP
 from stepscope.storage.uris import Uri
+
+if TYPE_CHECKING:
+    from stepscope.compat.smdebug.trials.profiler_trial import ProfilerTrial
 
 GLOBAL = ModeKeys.GLOBAL
 
 _OWN_JOB_HINT = 10.0
 
 
+@overload
+def create_trial(
+    path: Uri, name: str | None = None, profiler: Literal[False] = False, **kwargs: Any
+) -> "Trial": ...
+@overload
+def create_trial(
+    path: Uri, name: str | None = None, *, profiler: Literal[True], **kwargs: Any
+) -> "ProfilerTrial": ...
 def create_trial(
     path: Uri,
     name: str | None = None,
     profiler: bool = False,
     output_dir: str = "/opt/ml/processing/outputs/",
     **kwargs: Any,
-) -> "Trial":
-    """Open a run of a hook, of ``stepscope.start`` or of smdebug itself. ``Trial`` has the rest."""
-    if profiler:
-        raise SMDebugNotImplementedError("Cannot open a trial with profiler=True.")
+) -> "Trial | ProfilerTrial":
+    """Open a run of a hook, of ``stepscope.start`` or of smdebug itself.
+
+    It gives a ``Trial``, which describes the other arguments, or else a ``ProfilerTrial``.
+    """
     path = os.fspath(path).strip()
-    return Trial(name or re.split(r"[/\\]", path.rstrip("/\\"))[-1], path, **kwargs)
+    name = name or re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+    if profiler:
+        # Here, as a job that only records must not load pandas.
+        from stepscope.compat.smdebug.trials.profiler_trial import ProfilerTrial
+
+        return ProfilerTrial(name, path, output_dir, kwargs.get("patience"))
+    return Trial(name, path, **kwargs)
 
 
 class Trial:
@@ -68,6 +87,10 @@ class Trial:
         first, end = range_steps or (None, None)
         self._range = range(first or 0, MAX_STEP if end is None else end)
         self._follower = Follower(path, patience)
+        if all(isinstance(each, ProfilerSource) for each in self._follower.run.sources):
+            raise MissingCollectionFiles(
+                f"Cannot open {self.path}: it has a profile, but no tensors. Pass profiler=True."
+            )
         self._catalog = Catalog(self._follower.run, self._range)
         self._revision = self._follower.run.revision
         self._is_over = False
