@@ -161,3 +161,19 @@ def test_a_compiled_loop_marks_its_own_steps(tmp_path, capsys):
         Y.shape,
     ]
     assert "inside tf.function" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("loop", ["fit", "own"])
+def test_each_step_of_each_mode_is_on_the_timeline_once(tmp_path, loop):
+    hook, model = smd.KerasHook(tmp_path), make_model()
+    if loop == "fit":
+        fit(model, hook)
+    else:
+        for mode in ([TRAIN] * 3 + [EVAL] * 2) * 2:
+            with hook.profiler(mode):
+                model(X)
+    hook.close()
+    events = smd.create_trial(tmp_path, profiler=True).get_framework_metrics(0, 1e18)
+    steps = [(x.event_args["step_num"], x.event_phase) for x in events if "Step" in x.event_phase]
+    modes = ([TRAIN] * 3 + [EVAL] * 2) * 2
+    assert steps == [(str(number), f"Step:{mode}") for number, mode in enumerate(modes)]

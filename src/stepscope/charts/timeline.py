@@ -52,16 +52,10 @@ def timeline_figure(
     """
     begin, end = origin + during[0], origin + during[1]
     across = axis(TIME_TITLE, range=list(during))
-    panels = [
-        _gauge(
-            gauge,
-            {name: envelope(_during(x, begin, end), width) for name, x in gauge.lines.items()},
-            origin,
-            across,
-            counted,
-        )
-        for gauge in gauges
-    ]
+    panels = []
+    for gauge in gauges:
+        lines = {name: envelope(_during(x, begin, end), width) for name, x in gauge.lines.items()}
+        panels.append(_gauge(gauge._replace(lines=lines), origin, across, counted))
     if lanes:
         bars = [_bars(lane, origin, begin, end) for lane in lanes]
         names = {"type": "category", "categoryarray": [label(lane.title) for lane in lanes]}
@@ -72,9 +66,8 @@ def timeline_figure(
     return figure
 
 
-def _gauge(
-    gauge: Gauge, lines: Mapping[str, Series], origin: float, across: dict[str, Any], counted: str
-) -> Panel:
+def _gauge(gauge: Gauge, origin: float, across: dict[str, Any], counted: str) -> Panel:
+    lines = gauge.lines
     largest = max((np.fmax.reduce(each.values, initial=0) for each in lines.values()), default=0)
     unit, size = scaled(gauge.unit, float(largest))
     where = counted and f", {counted} %{{customdata}}"

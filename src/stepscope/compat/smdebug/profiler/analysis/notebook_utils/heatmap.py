@@ -1,7 +1,7 @@
 """How busy each device was, over time."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,13 +14,13 @@ from stepscope.compat.smdebug.profiler.analysis.notebook_utils.system_chart impo
     TOTAL,
     Line,
     SystemChart,
-    SystemMetrics,
 )
 from stepscope.compat.smdebug.profiler.system_metrics_reader import (
     SystemMetricsReader,
-    SystemProfilerEvent,
 )
 from stepscope.read.series import Series
+
+_SMALLEST_TEXT = 6
 
 
 class Heatmap(SystemChart):
@@ -47,12 +47,6 @@ class Heatmap(SystemChart):
         self._load(endtime)
         self.create_plot()
 
-    def preprocess_system_metrics(
-        self, events: Iterable[SystemProfilerEvent], system_metrics: SystemMetrics
-    ) -> SystemMetrics:
-        """``system_metrics`` with these events added, and with each dimension's ``total``."""
-        return self._preprocess(events, system_metrics)
-
     def _figure(self) -> Figure | None:
         lines = [*self._lines(self.select_metrics)]
         rows = dict(map(self._row, [*lines, *self._of_all_hosts(lines)]))
@@ -60,6 +54,8 @@ class Heatmap(SystemChart):
             return None
         figure = utilization_heatmap(rows, self._origin, WIDTH)
         figure["layout"]["height"] = self.plot_height
+        if _SMALLEST_TEXT <= (pixels := (self.plot_height - 50) // len(rows) - 1) < 12:
+            figure["layout"]["yaxis"] |= {"dtick": 1, "tickfont": {"size": pixels}}  # name them all
         return figure
 
     def _of_all_hosts(self, lines: list[Line]) -> list[Line]:

@@ -43,8 +43,7 @@ class MetricsHistogram(SystemChart):
         all_events: Iterable[SystemProfilerEvent] = [],
         system_metrics: SystemMetrics = {},  # noqa: B006 (it is only read)
     ) -> SystemMetrics:
-        """``system_metrics`` with these events added, and with each dimension's ``total``."""
-        return self._preprocess(all_events, system_metrics)
+        return super().preprocess_system_metrics(all_events, system_metrics)
 
     def _figure(self) -> Figure | None:
         samples = [Sample(line.title, line.unit, line.points[:, 1]) for line in self._lines()]

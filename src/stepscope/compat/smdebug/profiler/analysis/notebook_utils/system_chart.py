@@ -57,6 +57,16 @@ class SystemChart(Chart):
         self._interval, self._end = 1.0, math.inf
         self._select(0, [".*"], [".*"], True)
 
+    def preprocess_system_metrics(
+        self, events: Iterable[SystemProfilerEvent], system_metrics: SystemMetrics
+    ) -> SystemMetrics:
+        """``system_metrics`` with these events added, and with each dimension's ``total``."""
+        rows = defaultdict(list)
+        for event in events:
+            rows[event.dimension, event.node_id, event.name].append((event.timestamp, event.value))
+        parts = ((*names, np.array(each, np.float64)) for names, each in rows.items())
+        return self._added(system_metrics, parts)
+
     def _select(
         self, starttime: float, dimensions: Iterable[str], events: Iterable[str], show_workers: bool
     ) -> None:
@@ -71,15 +81,6 @@ class SystemChart(Chart):
             for (host, channel), series in channels.items()
         )
         self.system_metrics = self._added({}, parts)
-
-    def _preprocess(
-        self, events: Iterable[SystemProfilerEvent], system_metrics: SystemMetrics
-    ) -> SystemMetrics:
-        rows = defaultdict(list)
-        for event in events:
-            rows[event.dimension, event.node_id, event.name].append((event.timestamp, event.value))
-        parts = ((*names, np.array(each, np.float64)) for names, each in rows.items())
-        return self._added(system_metrics, parts)
 
     def _added(
         self, before: SystemMetrics, parts: Iterable[tuple[str, str, str, Points]]

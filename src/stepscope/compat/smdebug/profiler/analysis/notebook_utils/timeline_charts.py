@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,22 +18,24 @@ from stepscope.compat.smdebug.profiler.algorithm_metrics_reader import (
 from stepscope.compat.smdebug.profiler.analysis.notebook_utils.chart import (
     WIDTH,
     as_plotly,
-    colour_of,
     reader_of,
     show,
     thinned,
+)
+from stepscope.compat.smdebug.profiler.analysis.notebook_utils.lanes import (
+    Bars,
+    bars_of,
+    is_loading,
+    lanes_of,
 )
 from stepscope.compat.smdebug.profiler.analysis.notebook_utils.system_chart import (
     TOTAL,
     Line,
     SystemChart,
-    SystemMetrics,
 )
 from stepscope.compat.smdebug.profiler.system_metrics_reader import (
     SystemMetricsReader,
-    SystemProfilerEvent,
 )
-from stepscope.compat.smdebug.profiler.tracks import in_order
 from stepscope.compat.smdebug.profiler.utils import TimeUnits
 from stepscope.formats.smdebug_profiler import PYTHON_TIMELINE
 from stepscope.read.series import Series
@@ -41,10 +43,7 @@ from stepscope.read.smdebug_timelines import Track, span_name
 from stepscope.record.collection import at_least
 from stepscope.rules.words import duration
 
-Bars: TypeAlias = dict[str, list[list[float]]]
-"""For each event, its start and its end in Unix milliseconds, and its row."""
-
-_MOST_LINES, _MOST_LANES = 40, 40
+_MOST_LINES = 40
 
 
 class TimelineCharts(SystemChart):
@@ -75,12 +74,6 @@ class TimelineCharts(SystemChart):
         self._load(endtime)
         self.create_plot()
 
-    def preprocess_system_metrics(
-        self, events: Iterable[SystemProfilerEvent], system_metrics: SystemMetrics
-    ) -> SystemMetrics:
-        """``system_metrics`` with these events added, and with each dimension's ``total``."""
-        return self._preprocess(events, system_metrics)
-
     def plot_system_metrics(self) -> list[Any]:
         """Each panel of system metrics as a Plotly figure of its own, without drawing it."""
         return [as_plotly(self._overview([gauge], [])) for gauge in self._gauges(self.width)]
@@ -104,8 +97,8 @@ class TimelineCharts(SystemChart):
         self, events: Iterable[TraceEvent], begin_timestamp: float, end_timestamp: float
     ) -> Bars:
         """The bars of all but data loaders between two Unix seconds, with a row for each lane."""
-        own = (each for each in events if not _is_loading(each))
-        return _bars(own, begin_timestamp, end_timestamp, lambda each: (each.event_phase,) * 2)
+        own = (each for each in events if not is_loading(each))
+        return bars_of(own, begin_timestamp, end_timestamp, lambda each: (each.event_phase,) * 2)
 
     def plot_dataloaders(
         self, events: Iterable[TraceEvent], begin_timestamp: float, end_timestamp: float
@@ -115,19 +108,16 @@ class TimelineCharts(SystemChart):
         def place(event: TraceEvent) -> tuple[str, object]:
             return event.event_name, (event.node_id, event.event_args.get("worker_id", event.tid))
 
-        return _bars(filter(_is_loading, events), begin_timestamp, end_timestamp, place)
+        return bars_of(filter(is_loading, events), begin_timestamp, end_timestamp, place)
 
     def plot_detailed_profiler_data(self, indexes: Sequence[int]) -> None:
         """Draw the time between two samples on its own, with the events of deep windows too."""
         if during := self._selection(indexes):
-            lanes, origin = _lanes(self._tracks(*during)), self._origin
-            gauges, elapsed = (
-                self._gauges(len(self._times)),
-                (during[0] - origin, during[1] - origin),
-            )
-            self.detailed_figure = as_plotly(
-                timeline_figure(gauges, lanes, origin, elapsed, counted="index")
-            )
+            lanes, origin = lanes_of(self._tracks(*during)), self._origin
+            gauges = self._gauges(recent=len(self._times))
+            elapsed = during[0] - origin, during[1] - origin
+            figure = timeline_figure(gauges, lanes, origin, elapsed, counted="index")
+            self.detailed_figure = as_plotly(figure)
             show(self.detailed_figure)
 
     def _load(self, endtime: float | None) -> None:
@@ -182,17 +172,15 @@ class TimelineCharts(SystemChart):
                 yield Gauge(title, own[0].unit, {line.name: indexed(line) for line in own})
 
     def _figure(self) -> Figure | None:
-        lanes = _lanes(self._tracks(self._start / 1e6, self._end / 1e6, PYTHON_TIMELINE))
+        lanes = lanes_of(self._tracks(self._start / 1e6, self._end / 1e6, PYTHON_TIMELINE))
         gauges = [*self._gauges(self.width)]
         return self._overview(gauges, lanes) if gauges or lanes else None
 
     def _overview(self, gauges: list[Gauge], lanes: list[Lane]) -> Figure:
         ends = [points[[0, -1], 0] for points in self._points()]
         ends += (np.array([x.starts.min(), (x.starts + x.seconds).max()]) for x in lanes)
-        begin, end = (
-            max(float(np.min(ends)), self._start / 1e6),
-            min(float(np.max(ends)), self._end / 1e6),
-        )
+        begin = max(float(np.min(ends)), self._start / 1e6)
+        end = min(float(np.max(ends)), self._end / 1e6)
         origin, times = self._origin, self._times
         during = begin - origin, max(end, begin + 1e-3) - origin
         figure = timeline_figure(gauges, lanes, origin, during, WIDTH + self.width, counted="index")
@@ -200,41 +188,3 @@ class TimelineCharts(SystemChart):
             for name in filter(lambda key: key.startswith("xaxis"), figure["layout"]):
                 figure["layout"][name]["range"] = [float(times[-self.width]) - origin, during[1]]
         return figure
-
-
-def _is_loading(event: TraceEvent) -> bool:
-    has_marks = event.event_args.keys() & {"bytes_fetched", "worker_id"}
-    return bool(has_marks) or event.event_phase.startswith("DataLoader")
-
-
-def _bars(
-    events: Iterable[TraceEvent],
-    begin: float,
-    end: float,
-    place: Callable[[TraceEvent], tuple[str, object]],
-) -> Bars:
-    bars, rows = defaultdict(list), dict[object, int]()
-    for event in events:
-        if event.start_time <= end * 1e6 and event.end_time >= begin * 1e6:
-            name, row = place(event)
-            times = [event.start_time / 1000, event.end_time / 1000]
-            bars[name].append([*times, rows.setdefault(row, len(rows))])
-    return dict(bars)
-
-
-def _lanes(tracks: list[Track]) -> list[Lane]:
-    """Those of the first few processes."""
-    groups = defaultdict(list)
-    for track in in_order(tracks):
-        groups[track.node, track.lane].append(track)
-    is_one = len({node for node, _ in groups}) == 1
-    return [
-        Lane(
-            lane if is_one else f"{node} {lane}",
-            colour_of(lane),
-            np.concatenate([each.starts for each in own]) / 1e6,
-            np.concatenate([each.seconds for each in own]),
-            np.repeat(np.array([each.name for each in own], object), [len(x.starts) for x in own]),
-        )
-        for (node, lane), own in [*groups.items()][:_MOST_LANES]
-    ]
