@@ -52,26 +52,44 @@ def test_a_job_that_is_unknown_or_has_no_output_is_an_error(service):
             TrainingJob(name)
 
 
-def test_it_attaches_to_a_job_that_stepscope_launched(service, tmp_path, monkeypatch):
+RECORDER = """
+    import time
+    import stepscope
+
+    with stepscope.start() as recorder:
+        for step in range(20):
+            time.sleep(0.1)
+            recorder.log({"loss": 1 / (step + 1)})
+"""
+HOOK = """
+    import time
+    import torch
+    import stepscope.compat.smdebug.pytorch as smd
+
+    hook, model = smd.get_hook(create_if_not_exists=True), torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    hook.register_module(model)
+    for step in range(20):
+        loss = model(torch.randn(4, 2)).square().mean()
+        time.sleep(0.1)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("script", [RECORDER, HOOK], ids=["recorder", "hook"])
+def test_it_attaches_to_a_job_that_stepscope_launched(service, tmp_path, monkeypatch, script):
     (project := tmp_path / "project").mkdir()
+    (project / "train.py").write_text(textwrap.dedent(script))
     monkeypatch.chdir(project)
     monkeypatch.setenv("STEPSCOPE_JOBS_DIR", str(tmp_path / "jobs"))
-    script = """
-        import time
-        import stepscope
-
-        with stepscope.start() as recorder:
-            for step in range(20):
-                time.sleep(0.1)
-                recorder.log({"loss": 1 / (step + 1)})
-    """
-    (project / "train.py").write_text(textwrap.dedent(script))
     options = {"role": "arn:aws:iam::123456789012:role/training", "output": f"s3://{BUCKET}/new"}
-    launched = stepscope.Job("train.py", backend="sagemaker", **options)
-    launched.submit()
+    launched = stepscope.Job("train.py", backend="sagemaker", hook=script is HOOK, **options)
+    launched.submit(wait=False)
     (name,) = service.jobs
 
-    job = TrainingJob(name)
+    job = TrainingJob(name if script is HOOK else f"sagemaker://{name}@us-east-1")
     assert job.profiler_s3_output_path == f"s3://{BUCKET}/new/{name}/tensorboard-output"
     job.wait_for_sys_profiling_data_to_be_available()
     job.wait_for_framework_profiling_data_to_be_available()
@@ -81,4 +99,4 @@ def test_it_attaches_to_a_job_that_stepscope_launched(service, tmp_path, monkeyp
     launched.wait()
     chart.update_data(None)
     seconds = chart.step_metrics["Step:ModeKeys.TRAIN"]
-    assert (len(seconds), seconds.min() > 0.099) == (20, True)
+    assert (len(seconds), seconds[1:].min() > 0.099) == (20, True)

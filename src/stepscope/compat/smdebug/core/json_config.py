@@ -14,10 +14,11 @@ from stepscope.compat.smdebug.core.save_config import SCHEDULE_KEYS, SaveConfig,
 from stepscope.compat.smdebug.core.serial import as_bool, as_list
 from stepscope.compat.smdebug.exceptions import SMDebugValueError
 from stepscope.errors import NotFoundError, describe
+from stepscope.storage.sagemaker import container_root
 from stepscope.storage.uris import Uri
 
 DEFAULT_OUT_DIR = "/opt/ml/output/tensors"
-CONFIG_FOLDER = Path("/opt/ml/input/config")
+CONFIG_FOLDER = container_root() / "input" / "config"
 
 _Parameters = Mapping[str, Any]
 

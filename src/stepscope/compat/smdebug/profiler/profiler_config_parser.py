@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import os
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -67,7 +68,8 @@ class ProfilerConfigParser:
     def profile(self, first_step: int) -> Profile | None:
         """The same wishes, as ``stepscope.start`` takes them."""
         if self.config is None:
-            return False if self._is_disabled else None
+            # A stepscope job disables SageMaker's profiler unasked, as new accounts cannot use it.
+            return False if self._is_disabled and "STEPSCOPE_JOB" not in os.environ else None
         steps, seconds, now = [], [], time.time()
         for section in self.config.sections.values():
             if section.start_time_in_sec is None and section.duration_in_sec is None:

@@ -1,7 +1,9 @@
 """Finding a job's profile, by the job's name in SageMaker or by where its run is."""
 
 import os
+import re
 import time
+from pathlib import Path
 from typing import Any
 
 from stepscope.compat.smdebug.profiler.algorithm_metrics_reader import AlgorithmMetricsReader
@@ -14,6 +16,7 @@ from stepscope.storage.aws import Aws
 from stepscope.storage.sagemaker import JOB_NAME, describe_job, outputs_of
 from stepscope.storage.uris import Uri
 
+_JOB_URI = re.compile(r"sagemaker://([^/@]+)(?:@([^/]+))?/?")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 _GOING = ("InProgress", "Stopping")
 
@@ -26,9 +29,12 @@ class TrainingJob:
     """
 
     def __init__(self, training_job_name: Uri, region: str | None = None) -> None:
-        self.name = name = os.fspath(training_job_name)
-        is_job = isinstance(training_job_name, str) and JOB_NAME.fullmatch(name)
-        self._aws = Aws(region) if is_job and not os.path.isdir(name) else None  # noqa: PTH112
+        name = os.fspath(training_job_name)
+        if uri := _JOB_URI.fullmatch(name):
+            name, region = uri[1], uri[2] or region
+        is_name = isinstance(training_job_name, str) and JOB_NAME.fullmatch(name)
+        self.name = name
+        self._aws = Aws(region) if uri or (is_name and not Path(name).is_dir()) else None
         self.profiler_config: dict[str, Any] | None = None
         places = [name]
         if self._aws:
