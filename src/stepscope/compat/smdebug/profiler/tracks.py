@@ -83,7 +83,7 @@ def _phases(process: Process, block: PhaseBlock) -> Iterator[Track]:
 
 
 def _firsts(block: PhaseBlock) -> NDArray[np.int64]:
-    return block.counts.cumsum(dtype=np.int64) - block.counts
+    return np.append(0, block.counts.cumsum(dtype=np.int64)[:-1])
 
 
 def _training_begins(block: PhaseBlock) -> NDArray[np.int64]:
