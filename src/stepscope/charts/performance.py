@@ -28,6 +28,7 @@ _TITLES: Final = {
     "cpu": "CPU",
     "job_cpu": "the job's CPU",
     "io_wait": "I/O wait",
+    "memory": "memory",
     "memory_used": "memory",
     "job_memory": "the job's memory",
     "disk_read": "disk reads",
@@ -42,6 +43,7 @@ _GAUGES: Final = {
     "GPU memory": ("gpu_memory",),
     "CPU": ("cpu", "job_cpu", "io_wait"),
     "Memory": ("memory_used", "job_memory"),
+    "Memory in use": ("memory",),
     "Disk": ("disk_read", "disk_write"),
     "Network": ("network_received", "network_sent"),
 }
@@ -127,6 +129,8 @@ FIGURES: Final[Mapping[str, Callable[[Timing], Figure | None]]] = {
 
 def _lines(timing: Timing, name: str) -> dict[str, Series]:
     """A metric of each host or GPU, and not of each core."""
+    if name == "memory" and timing.metrics("memory_used"):  # SageMaker gives only the share
+        return {}
     return {
         _on_host(timing, host, metric.device or _TITLES[name]): series
         for (host, metric), series in timing.metrics(name).items()

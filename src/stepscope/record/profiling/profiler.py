@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -18,6 +18,7 @@ from stepscope.errors import FormatError
 from stepscope.formats import layout, profiles
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.phases import OTHER, PhaseBlock
+from stepscope.formats.profiles import Request
 from stepscope.notices import notify
 from stepscope.record.clock import StepClock
 from stepscope.record.gaps import Gaps
@@ -69,6 +70,12 @@ class Profiler:
             parts = options.system_interval, run, self._clock, self.timer, self._gaps
             self._sampler = Guard("system metrics", self._gaps).run(Sampler, *parts)
         self._between_steps(self.timer.step)
+
+    def plan_again(self, requests: Iterable[Request]) -> None:
+        """Take these windows in place of the options'. One that is open ends with this step."""
+        if (options := self._options) and (windows := self._windows):
+            self._options = options._replace(windows=(*requests,))
+            windows.exchange(options.windows, self._options.windows)
 
     def training_begins(self, framework: str) -> None:
         if self.framework is None and self.timer.done <= 1:  # a log() may have come first

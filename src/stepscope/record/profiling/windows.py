@@ -9,8 +9,9 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -112,6 +113,13 @@ class Windows:
             self._begin(next_step)
             return True
         return bool(self.waiting) and self._begin(next_step)
+
+    def exchange(self, old: Sequence[Request], new: Sequence[Request]) -> None:
+        for request in filter(self.waiting.__contains__, old):
+            self.waiting.remove(request)
+        self.waiting += new
+        if self.open and self.open.request in old:
+            self.open.request = replace(self.open.request, steps=1)
 
     def close(self, next_step: int) -> None:
         if taking := self.open:

@@ -24,7 +24,7 @@ class Usage:
             device
             for name, device in self._metrics
             if name == "gpu"
-            and (self.of("gpu_job_processes", device) > 0).mean() > 0.5
+            and self._is_used(device).mean() > 0.5
             and np.isfinite(self.of("gpu", device)).mean() > 0.5
         ]
         """Those that the job uses, and that say how much."""
@@ -42,6 +42,12 @@ class Usage:
     def of_cores(self) -> NDArray[np.float64]:
         """A row for each core."""
         return self._values[:, [name == "cpu" and bool(core) for name, core in self._metrics]].T
+
+    def _is_used(self, gpu: str) -> NDArray[np.bool_]:
+        """SageMaker does not say whose processes a GPU has, but gives a job its hosts whole."""
+        if Metric("gpu_job_processes", gpu) in self._metrics:
+            return self.of("gpu_job_processes", gpu) > 0
+        return self.of("gpu_memory", gpu) > 0
 
     def idle(self) -> NDArray[np.bool_]:
         """For each sample, whether most of the job's GPUs had nothing to do."""
