@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
+# Compiling every module of every cloud SDK would take minutes.
+PIP := -m pip install --quiet --no-compile
+PIP_INSTALL := $(PIP) --constraint constraints.txt
 INSTALL := $(BIN)/python $(PIP_INSTALL)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2
 HEAVY := slow or browser
@@ -10,6 +12,7 @@ FRAMEWORKS := $(VENV)/frameworks
 OLDEST := $(VENV)/oldest
 NEWEST := $(VENV)/newest
 QUICK := --numprocesses 2 -m "not ($(HEAVY) or cloud)"
+CORE := $(addprefix tests/,api charts cli formats media read record server storage test_package.py)
 CORE_TOOLS := hypothesis pytest pytest-xdist safetensors
 NEED_MNIST := test -d /usr/share/datasets/fashion-mnist || .ci/need dataset-fashion-mnist
 WEB := $(VENV)/web
@@ -39,8 +42,8 @@ test-frameworks: $(FRAMEWORKS)/.all
 	$(FRAMEWORKS)/bin/python -m pytest --numprocesses 2 tests/integrations $(ARGS)
 
 test-versions: $(OLDEST)/.core $(NEWEST)/.core
-	$(OLDEST)/bin/python -m pytest $(QUICK) $(ARGS)
-	$(NEWEST)/bin/python -m pytest $(QUICK) $(ARGS)
+	$(OLDEST)/bin/python -m pytest $(QUICK) $(CORE) $(ARGS)
+	$(NEWEST)/bin/python -m pytest $(QUICK) $(CORE) $(ARGS)
 
 lint: $(VENV)/.dev $(WEB)/.tools
 	$(BIN)/ruff check .
@@ -99,12 +102,12 @@ $(FRAMEWORKS)/.all: pyproject.toml constraints.txt
 
 $(OLDEST)/.core: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --editable . $$($(PYTHON) .ci/lowest) \
+	$(OLDEST)/bin/python $(PIP) --editable . $$($(PYTHON) .ci/lowest) \
 		$(CORE_TOOLS) matplotlib==3.8.4 tensorboard==2.16.2 torch==2.13.0
 	touch $@
 
 # Without PyTorch, whose builds for other Pythons are several gigabytes.
 $(NEWEST)/.core: pyproject.toml
 	$$(.ci/newest-python $(VENV)/python) -m venv $(NEWEST)
-	$(NEWEST)/bin/python -m pip install --quiet --editable . $(CORE_TOOLS) tensorboard
+	$(NEWEST)/bin/python $(PIP) --editable . $(CORE_TOOLS) tensorboard
 	touch $@
