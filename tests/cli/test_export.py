@@ -10,7 +10,7 @@ import stepscope
 from tests.helpers import cli, log_all
 
 READERS = {
-    "csv": lambda file: pd.read_csv(file, float_precision="round_trip"),
+    "csv": lambda file: pd.read_csv(file, converters={"wall_time": float, "value": float}),
     "parquet": pd.read_parquet,
     "jsonl": lambda path: pd.DataFrame(map(json.loads, path.read_text().splitlines())),
 }

@@ -9,11 +9,8 @@ import torch
 from torch import nn
 
 import stepscope
-from stepscope.api.configuring import resolve_rules
 from stepscope.frameworks.ranks import Rank
-from stepscope.read.logdir import Logdir
 from stepscope.server.board import Board
-from stepscope.storage.uris import open_store
 from tests.helpers import mlp, not_measured
 
 RULES = ["replica_drift", "duplicate_data"]
@@ -124,7 +121,8 @@ def test_copies_that_chase_one_optimum_are_not_taken_for_local_sgd(job):
 def test_the_dashboard_compares_the_ranks_of_a_running_job(job, tmp_path, monkeypatch):
     job([mlp(0), mlp(1)], steps=6)
     monkeypatch.setattr("stepscope.read.contents.status_of", lambda _: "running")
-    (run,) = Board(Logdir(open_store(tmp_path)), resolve_rules(None)).runs()["runs"]
+    (board := Board.of(tmp_path)).catch_up(60)
+    (run,) = board.changes("")["runs"]
     assert (run["status"], run["findings"][0]["rule"]) == ("running", "replica_drift")
 
 

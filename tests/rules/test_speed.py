@@ -78,6 +78,10 @@ def test_workers_that_deliver_in_bursts_are_one_slow_loader():
     assert {each.caused_by for each in symptoms} == {lead}
 
 
+def test_a_moment_of_waiting_is_not_worth_a_warning():
+    assert judged(steps(16, lambda step: {"data": 0.04})) == []
+
+
 def test_a_slow_loader_is_told_once_while_the_job_runs():
     found = judged(steps(3000, lambda step: {"data": 0.1 * (step > 1000)}), finish=False)
     assert [each.rule for each in found if not each.caused_by] == ["input_bottleneck"]

@@ -85,7 +85,7 @@ def test_a_slow_loader_is_found_with_the_time_at_stake(tmp_path):
 
 
 def test_checkpoints_are_no_slow_loader_even_where_none_is_seen(tmp_path):
-    job = Job(forward=0.01)
+    job = Job(forward=DELAY)
     job.train(
         tmp_path,
         30,

@@ -55,9 +55,9 @@ def test_a_window_holds_just_its_steps_and_changes_nothing(tmp_path):
     assert taken(tmp_path / "run") == [((2, 4), 1)]
 
 
-def test_windows_that_follow_each_other_keep_their_own_traces(tmp_path):
+def test_windows_keep_a_step_apart_and_each_its_own_trace(tmp_path):
     train(tmp_path, mlp(), 6, profile={"steps": [(0, 1), range(1, 3), (4, 100)]})
-    assert taken(tmp_path) == [((0, 0), 1), ((1, 2), 1), ((4, 5), 1)]
+    assert taken(tmp_path) == [((0, 0), 1), ((2, 3), 1), ((5, 5), 1)]
     assert len(stepscope.read_traces(tmp_path)) == 3
 
 

@@ -106,13 +106,13 @@ class Windows:
 
     def between_steps(self, next_step: int) -> bool:
         """Whether the next step is slowed by a window, or by the end of one."""
-        if self.open:
-            if self.open.thread != threading.get_ident() or not self.open.is_over(next_step):
-                return True
+        if not self.open:
+            return self._begin(next_step)
+        if self.open.thread == threading.get_ident() and self.open.is_over(next_step):
+            # No other may begin here. This is inside the optimizer's own range, and torch writes
+            # to freed memory when a range begins under one profiler and ends under the next.
             self.close(next_step)
-            self._begin(next_step)
-            return True
-        return bool(self.waiting) and self._begin(next_step)
+        return True
 
     def exchange(self, old: Sequence[Request], new: Sequence[Request]) -> None:
         for request in filter(self.waiting.__contains__, old):

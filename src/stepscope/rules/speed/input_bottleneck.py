@@ -6,11 +6,10 @@ from typing import ClassVar
 from stepscope.records import Finding, StepTime
 from stepscope.rules.base import not_measured
 from stepscope.rules.settings import Share
-from stepscope.rules.speed.stretches import StepsRule, seconds_in, waits_for_data
+from stepscope.rules.speed.stretches import StepsRule, is_worth_telling, seconds_in, waits_for_data
 from stepscope.rules.words import duration, stake
 
-WORTH_A_STEP, WORTH_IN_ALL = 0.005, 10.0
-"""Seconds below which a wait is not worth anyone's time, whatever its share."""
+_LONG = 10.0
 
 
 @dataclass
@@ -25,7 +24,7 @@ class InputBottleneck(StepsRule):
             return self._unseen(stretch)
         lost, whole = waits_for_data(stretch)
         each = lost / len(stretch)
-        if lost < self.share * whole or (each < WORTH_A_STEP and lost < WORTH_IN_ALL):
+        if lost < self.share * whole or not is_worth_telling(lost, len(stretch)):
             return None
         is_inferred = sum(step.data_is_inferred for step in stretch) > len(stretch) / 2
         what = "passes before each forward pass" if is_inferred else "goes to waiting for data"
@@ -46,7 +45,7 @@ class InputBottleneck(StepsRule):
         )
 
     def _unseen(self, stretch: list[StepTime]) -> Finding | None:
-        if stretch[-1].wall_time - stretch[0].wall_time < WORTH_IN_ALL:
+        if stretch[-1].wall_time - stretch[0].wall_time < _LONG:
             return None
         return not_measured(
             "The steps were timed only as wholes, so the wait for data was not checked.",

@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from stepscope.records import Finding, Loader, Record, StepTime
 from stepscope.rules.settings import Share
-from stepscope.rules.speed.input_bottleneck import WORTH_A_STEP, WORTH_IN_ALL
-from stepscope.rules.speed.stretches import StepsRule, waits_for_data
+from stepscope.rules.speed.stretches import StepsRule, is_worth_telling, waits_for_data
 from stepscope.rules.words import stake
 
 
@@ -39,10 +38,9 @@ class LoaderWorkers(StepsRule):
         spare = int(cores) - 1  # training needs one
         too_few = workers < min(self.min_per_core * cores, spare)
         lost, whole = waits_for_data(measured)
-        is_worth_it = lost >= min(WORTH_A_STEP * len(measured), WORTH_IN_ALL)
         if not (too_few or workers > self.max_per_core * max(cores, 1)):
             return None
-        if lost < self.share * whole or not is_worth_it:
+        if lost < self.share * whole or not is_worth_telling(lost, len(measured)):
             return None
         return Finding(
             rule=self.name,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stepscope.records import STEP_PHASES, Finding
 from stepscope.rules.base import Rule
 from stepscope.rules.settings import Share
+from stepscope.rules.speed.stretches import is_worth_telling
 from stepscope.rules.stored import StepTimes, StoredRun
 from stepscope.rules.words import duration, stake
 
@@ -64,7 +65,9 @@ class Straggler(Rule):
                 delays[index, phase].append(_Delay(int(steps[part[0]]), len(part), seconds))
         for (index, phase), found in delays.items():
             lost = sum(each.steps * each.seconds for each in found)
-            if lost >= self.share / 2 * whole:  # a bad minute in a long run is no straggler
+            steps_late = sum(each.steps for each in found)
+            # A bad minute in a long run is no straggler.
+            if lost >= self.share / 2 * whole and is_worth_telling(lost, steps_late):
                 yield self._finding([*times][index], STEP_PHASES[phase], found, lost, whole)
 
     def _finding(

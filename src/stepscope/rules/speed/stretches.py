@@ -57,6 +57,11 @@ class SamplesRule(StretchRule[SystemSample]):
     observes = (SystemSample,)
 
 
+def is_worth_telling(lost: float, steps: int) -> bool:
+    """Whatever its share, a wait must come to half a second, and 5 ms a step or else 10 s."""
+    return lost >= max(0.5, min(0.005 * steps, 10.0))
+
+
 def seconds_in(steps: list[StepTime], *phases: str) -> NDArray[np.float64]:
     """For each step, the sum of these phases."""
     return np.asarray(np.sum([[getattr(step, each) for step in steps] for each in phases], axis=0))
