@@ -3,6 +3,7 @@
 An adapter is imported only for an object of its framework, which is then loaded already.
 """
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -28,6 +29,10 @@ class InstalledFrameworks:
         from stepscope.frameworks.arrays import backend_for, observer
 
         return observer.Observer(writer, backend_for(parameters))
+
+    def is_compiling(self) -> bool:
+        torch = sys.modules.get("torch")
+        return torch is not None and hasattr(torch, "compiler") and torch.compiler.is_compiling()
 
     def read_number(self, value: object) -> float | Later[float]:
         kind: type = type(value)

@@ -20,22 +20,9 @@ def start_trace(framework: str | None, folder: Path) -> Stop:
 
 
 def _start_torch(folder: Path) -> Stop:
-    import torch
-    from torch.profiler import ProfilerActivity, profile
+    from stepscope.frameworks.torch import profiler
 
-    if torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
-        raise StepscopeError("the job is running a profiler of its own")
-    # Asking for CUDA would give a job that has not used it a context on the first GPU.
-    on_gpu = [ProfilerActivity.CUDA] if torch.cuda.is_initialized() else []
-    profiler = profile(activities=[ProfilerActivity.CPU, *on_gpu], acc_events=False)
-    profiler.start()
-
-    def stop() -> dict[str, Path]:
-        profiler.stop()
-        profiler.export_chrome_trace(str(file := folder / "trace.json"))
-        return {"pt.trace.json.gz": file}
-
-    return stop
+    return profiler.start(folder)
 
 
 def _start_jax(folder: Path) -> Stop:

@@ -33,6 +33,9 @@ class Frameworks(Protocol):
     def observer_for(self, parameters: object, writer: Writer) -> Observer:
         """Raises ``TypeError`` if they are no framework's parameters."""
 
+    def is_compiling(self) -> bool:
+        """Whether the caller is being traced into a graph, and so must do nothing."""
+
     def read_number(self, value: object) -> float | Later[float]:
         """A number or a one-element tensor, as it is now. Raises ``TypeError`` for all else."""
 

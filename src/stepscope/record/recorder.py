@@ -108,7 +108,7 @@ class Recorder:
 
         Those are ``data``, ``forward``, ``backward``, ``optimizer`` and ``evaluation``.
         """
-        if writer := self._open_writer():
+        if not self._frameworks.is_compiling() and (writer := self._open_writer()):
             try:
                 return writer.profiler.span(as_tag(name))
             except TypeError as error:

@@ -101,3 +101,18 @@ def test_phases_are_timed_on_the_device_without_waiting_for_it(tmp_path):
     backward = stepscope.load(tmp_path).spans().query("step == 3 and name == 'backward'")
     expected = marks[0].elapsed_time(marks[1]) / 1000
     assert backward["seconds"].sum() == pytest.approx(expected, rel=0.1)
+
+
+def test_reading_earlier_steps_does_not_spoil_the_capture_of_a_graph(tmp_path):
+    model, batch = nn.Linear(8, 8).cuda(), torch.randn(4, 8).cuda()
+    optimizer, graph = torch.optim.SGD(model.parameters(), 0.01), torch.cuda.CUDAGraph()
+    with stepscope.start(tmp_path, rules=[]) as recorder:
+        recorder.watch(model, optimizer)
+        for _ in range(3):
+            model(batch).mean().backward()
+            optimizer.step()
+        with torch.cuda.graph(graph):
+            doubled = 2 * batch
+            recorder.flush()
+    graph.replay()
+    assert torch.equal(doubled, 2 * batch)

@@ -7,7 +7,7 @@ from statistics import median
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader, Subset, dataloader
 
 import stepscope
 from tests.frameworks.torch import slow_job
@@ -66,6 +66,44 @@ def test_a_pass_without_gradients_before_each_step_does_not_hide_the_loader(tmp_
             yield batch
 
     assert by_step(job.train(tmp_path, 8, batches=taught()))["data"].median() >= DELAY
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+def test_validating_a_copy_that_is_not_watched_is_evaluation(tmp_path, gradients):
+    held_out = Job(data=DELAY)
+
+    def between(step, recorder):
+        with torch.set_grad_enabled(gradients):
+            for batch in DataLoader(Subset(held_out.batches, range(3)), batch_size=None):
+                held_out.model(batch)
+
+    usual = by_step(Job().train(tmp_path, 5, between=between)).median()
+    assert usual["evaluation"] >= 3 * DELAY > 10 * usual["data"]
+
+
+def test_a_gans_loader_is_seen_though_its_step_begins_halfway(tmp_path):
+    job, critic = Job(data=DELAY), mlp()
+    first, second = (torch.optim.SGD(each.parameters(), 0.01) for each in (critic, job.model))
+    with stepscope.start(tmp_path, rules=["input_bottleneck"]) as recorder:
+        recorder.watch(critic, first)
+        recorder.watch(job.model, second)
+        for _, batch in zip(range(20), job.loader, strict=False):
+            critic(torch.randn(2, 8)).mean().backward()
+            first.step()
+            job.model(batch).mean().backward()
+            second.step()
+    assert [each.evidence["is_inferred"] for each in stepscope.load(tmp_path).findings()] == [False]
+
+
+def test_compiled_code_may_hold_a_span(tmp_path):
+    with stepscope.start(tmp_path) as recorder:
+
+        @torch.compile(fullgraph=True, backend="eager")
+        def double(x):
+            with recorder.span("inside"):
+                return 2 * x
+
+        assert double(torch.ones(1)) == 2
 
 
 def test_with_no_loader_the_pause_is_inferred_to_be_data(tmp_path):

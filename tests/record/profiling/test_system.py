@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -39,7 +40,8 @@ def test_the_host_and_the_jobs_children_are_sampled_without_a_gpu(tmp_path, caps
         with stepscope.start(tmp_path, profile=OFTEN) as recorder:
             frame = sampled(recorder)
     values = frame[frame["device"] == ""].groupby("metric", observed=True)["value"].median()
-    assert values["job_memory"] > psutil.Process().memory_info().rss + 100 * MB
+    own = psutil.Process().memory_info()
+    assert values["job_memory"] > own.rss - getattr(own, "shared", 0) + 100 * MB
     assert values["job_processes"] >= 2
     assert (
         0 < values["memory_used"] <= values["memory_limit"] <= psutil.virtual_memory().total * 1.01
@@ -49,6 +51,16 @@ def test_the_host_and_the_jobs_children_are_sampled_without_a_gpu(tmp_path, caps
     cores = set(frame.query("metric == 'cpu'")["device"]) - {""}
     assert len(cores) >= values["cpu_limit"] > 0
     assert (capsys.readouterr().err, "Could not record" in not_measured(tmp_path)) == ("", False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells mapped files apart")
+def test_a_mapped_data_set_is_not_the_jobs_memory(tmp_path):
+    (file := tmp_path / "data").write_bytes(bytes(200 * MB))
+    job = JobProcesses(has_ranks=False)
+    job.count()
+    before = job.read()[1]
+    assert not (mapped := np.memmap(file, mode="r")).any()
+    assert job.read()[1] - before < mapped.size / 4
 
 
 def test_the_jobs_use_of_the_cpu_is_what_its_own_clock_says():

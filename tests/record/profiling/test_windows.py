@@ -1,8 +1,11 @@
 import json
 import pstats
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,3 +135,20 @@ def test_a_bad_setting_is_refused_before_anything_is_written(tmp_path, profile, 
     with pytest.raises(ValueError, match=cause):
         log_all(tmp_path / "run", [], profile=profile)
     assert not (tmp_path / "run").exists()
+
+
+def test_other_profilers_threads_and_workers_do_no_harm(tmp_path):
+    command = [sys.executable, "-m", "tests.frameworks.torch.windowed_job", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    assert done.returncode == 0, done.stderr
+    assert {run.name: taken(run) for run in tmp_path.iterdir()} == {
+        "theirs waits": [((2, 7), 1)],
+        "theirs warms up": [((2, 7), 0)],
+        "theirs within": [((1, 4), 1)],
+        "thread outlasts it": [((0, 2), 1)],
+        "thread ends first": [((0, 1), 1)],
+        "workers and evaluation": [((1, 2), 1)],
+        "closed by another": [((1, 1), 0)],
+    }
+    operators = stepscope.read_trace(tmp_path / "workers and evaluation").operators()
+    assert operators.set_index("name").loc["aten::linear", "count"] < 3 * 150

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Protocol
 
+import torch
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 
@@ -38,14 +39,27 @@ def stop_listening(listener: Listener) -> None:
 def _timed(method: Callable[[Any], Any], *, starts: bool) -> Callable[[Any], Any]:
     @wraps(method)
     def timed(self: Any) -> Any:
-        listeners, gave_batch = tuple(_listeners), False
-        for listener in listeners:
-            listener.fetch_began(self if starts else None)
+        gave_batch = False
+        _began(self if starts else None)
         try:
             result, gave_batch = method(self), True
             return result
         finally:
-            for listener in listeners:
-                listener.fetch_ended(gave_batch=gave_batch)
+            _ended(gave_batch)
 
     return timed
+
+
+# A compiled function may fetch its own batches.
+
+
+@torch.compiler.disable
+def _began(starting: "DataLoader[Any] | None") -> None:
+    for listener in tuple(_listeners):
+        listener.fetch_began(starting)
+
+
+@torch.compiler.disable
+def _ended(gave_batch: bool) -> None:
+    for listener in tuple(_listeners):
+        listener.fetch_ended(gave_batch=gave_batch)

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from stepscope.formats.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, WAITING
 from stepscope.frameworks.torch import fetches
+from stepscope.frameworks.torch.transfer import wait_for
 from stepscope.record import process
 from stepscope.record.profiling.job import cores_of_this_rank
 from stepscope.record.writer import Writer
@@ -18,6 +19,7 @@ class Phases:
     def __init__(self, writer: Writer) -> None:
         self._timer, self._clock = writer.profiler.timer, writer.clock
         self._guard, self._has_peers = writer.profiler.guard, writer.rank is not None
+        self._profiler = writer.profiler
         self._is_on = writer.profiler.times_phases
         self._pid, self._cores = process.pid, cache(cores_of_this_rank)
         self._at_rest = OTHER
@@ -42,7 +44,7 @@ class Phases:
     def fetch_ended(self, *, gave_batch: bool) -> None:
         if self._is_here():
             if not gave_batch:
-                self._guard.run(self._timer.evaluation_went_on)
+                self._guard.run(self._timer.loader_ended)
             self._timer.enter(self._at_rest)
 
     def wrapper_entered(self, *, training: bool) -> None:
@@ -52,8 +54,13 @@ class Phases:
 
     def forward_began(self, *, training: bool) -> None:
         """It lasts until the backward pass, so that it takes in the loss."""
-        if self._is_here() and torch._C._current_graph_task_id() < 0:
-            if torch.is_grad_enabled() and (training or self._trains_in_eval_mode):
+        if torch._C._current_graph_task_id() >= 0:  # a checkpointed block, being computed again
+            return
+        is_training = torch.is_grad_enabled() and (training or self._trains_in_eval_mode)
+        if process.pid == self._pid:
+            self._profiler.within_step(is_evaluating=not is_training)
+        if self._is_here():
+            if is_training:
                 self._has_trained = True
                 self._timer.forward_began()
             else:
@@ -66,6 +73,7 @@ class Phases:
     def backward_began(self) -> None:
         if self._is_on:
             self._trains_in_eval_mode |= not self._has_trained
+            self._timer.has_trained()
             self._timer.enter(BACKWARD)
             _after_backward(self._graph_ended if self._has_peers else self._backward_ended)
 
@@ -80,9 +88,14 @@ class Phases:
             self._timer.enter(OTHER)
 
     def _fetch_began(self, starting: "DataLoader[Any] | None") -> None:
-        self._timer.fetch_began()
-        if starting is not None:
-            self._timer.loader = starting.num_workers, self._cores()
+        is_evaluating = not torch.is_grad_enabled()  # perhaps of a model that is not watched
+        self._profiler.within_step(is_evaluating=is_evaluating)
+        if is_evaluating:
+            self._timer.evaluation_began()
+        else:
+            self._timer.fetch_began()
+            if starting is not None:
+                self._timer.loader_began(starting.num_workers, self._cores())
 
     def _graph_ended(self) -> None:
         """This runs before DDP's own callback, which waits for the gradients of the others."""
@@ -109,8 +122,8 @@ class _Gpu:
         return event
 
     def seconds(self, begin: torch.cuda.Event, end: torch.cuda.Event) -> float:
-        begin.synchronize()
-        end.synchronize()
+        wait_for(begin)
+        wait_for(end)
         return max(float(begin.elapsed_time(end)), 0.0) / 1000  # two streams keep no order
 
 

@@ -1,7 +1,11 @@
 """Bringing small results to the host without making the training thread wait for the device."""
 
+import ctypes
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +13,23 @@ from torch import Tensor
 
 from stepscope.record.adapter import Later
 from stepscope.record.values import require_one_value
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def wait_for(event: torch.cuda.Event) -> None:
+    """On a background thread. In the usual mode, that would spoil a graph that the job captures."""
+    if exchange := _capture_mode_setter():
+        exchange(ctypes.byref(ctypes.c_int(_RELAXED)))
+    event.synchronize()
+
+
+@cache
+def _capture_mode_setter() -> Any:
+    with suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        return driver.cuThreadExchangeStreamCaptureMode
+    return None
 
 
 def fetch(tensor: Tensor) -> Later[Any]:
@@ -31,7 +52,7 @@ def to_host(tensor: Tensor) -> Later[Tensor]:
     arrived.record(torch.cuda.current_stream(tensor.device))
 
     def wait() -> Tensor:
-        arrived.synchronize()
+        wait_for(arrived)
         return copy
 
     return wait

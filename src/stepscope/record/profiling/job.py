@@ -45,12 +45,13 @@ class JobProcesses:
         return True
 
     def read(self) -> tuple[float, float]:
-        """The CPU seconds used since the last call, and the resident bytes."""
+        """The CPU seconds used since the last call, and the resident bytes that are in no file."""
         before, self._cpu_seconds, memory = self._cpu_seconds, {}, 0
         for pid, process in list(self._processes.items()):
             try:
                 self._cpu_seconds[pid] = sum(process.cpu_times()[:2])
-                memory += process.memory_info().rss
+                held = process.memory_info()
+                memory += held.rss - getattr(held, "shared", 0)  # mapped data can be dropped
             except psutil.Error:
                 del self._processes[pid]
                 self._due = self._due_if_changed  # a loader's workers are replaced at each epoch

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TypeAlias
@@ -69,7 +70,8 @@ class Profiler:
             run = f"{place} {self._manifest.attempt}" if self._manifest.world_size > 1 else None
             parts = options.system_interval, run, self._clock, self.timer, self._gaps
             self._sampler = Guard("system metrics", self._gaps).run(Sampler, *parts)
-        self._between_steps(self.timer.step)
+        if "torch" not in sys.modules:  # or else it waits to see which thread trains
+            self._between_steps(self.timer.step)
 
     def plan_again(self, requests: Iterable[Request]) -> None:
         """Take these windows in place of the options'. One that is open ends with this step."""
@@ -82,13 +84,24 @@ class Profiler:
             self.timer.restart()
         self.framework = framework
 
+    def within_step(self, *, is_evaluating: bool = False) -> None:
+        """The training thread is about to fetch a batch, or to call a model."""
+        if windows := self._windows:
+            if windows.open:
+                look = partial(windows.within_step, self.timer.step, is_evaluating=is_evaluating)
+                self._windows_guard.run(look)
+            elif windows.waiting and not self.timer.done:
+                self._between_steps(self.timer.step)
+
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
         timer = self.timer
-        code = _NAMED_PHASES.get(name) if threading.get_ident() == self._clock.thread else None
+        is_training = threading.get_ident() == self._clock.thread
+        code = _NAMED_PHASES.get(name) if is_training else None
         if code is not None:
             self.guard.run(timer.force, code)
-        began = timer.step, time.time(), timer.mark(OTHER)
+        mark = timer.mark(OTHER) if is_training else (OTHER, time.perf_counter(), None)
+        began = timer.step, time.time(), mark
         try:
             yield
         finally:
@@ -102,7 +115,7 @@ class Profiler:
         if self._sampler:
             self._sampler.close()
         if self._windows:
-            self._windows_guard.run(self._windows.close, self.timer.step)
+            self._windows_guard.run(self._windows.close, self.timer.step - 1)
             if self._windows.waiting and not self._manifest.rank:
                 notify("the job ended before a profile that was asked for could begin.")
 
@@ -118,7 +131,13 @@ class Profiler:
     def _step_ended(self, step: int) -> None:
         timer = self.timer
         if step >= timer.step:
-            if not timer.done and self.times_phases and self.guard.on:
+            # A loop that only logs may have taken any number of steps before it first does.
+            if (
+                not timer.done
+                and self._clock.follows_optimizer
+                and self.times_phases
+                and self.guard.on
+            ):
                 self._startups.append(Startup(step, self._clock.now(), time.time() - self._began))
             self.guard.run(timer.end_step, step)
             self._between_steps(step + 1)

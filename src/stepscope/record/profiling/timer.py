@@ -67,8 +67,10 @@ class StepTimer:
         self.device: Device | None = None
         self.is_disturbed = False
         """Whether a profiler has slowed this step."""
-        self.loader: tuple[int, float] | None = None
+        self._loader: tuple[int, float] | None = None
         """The workers and cores of a data loader that was started in this step."""
+        self._untrained_since: Mark | None = None
+        """When that was, if nothing has been trained since."""
         self._clock, self._guard, self._keeps_steps = clock, guard, keeps_steps
         self._marks: list[Mark] = [self.mark(OTHER)]
         self._forced: list[int] = []
@@ -92,8 +94,26 @@ class StepTimer:
         if not self._forced and (end := self._last_evaluation()) is not None:
             for index in range(self._pause_before(end), end):
                 if self._marks[index][0] == DATA:
-                    self._marks[index], self.loader = (EVALUATION, *self._marks[index][1:]), None
+                    self._marks[index], self._loader = (EVALUATION, *self._marks[index][1:]), None
+        if self._has_inferred and not self._forced:  # as in a GAN, whose step begins halfway
+            self._has_inferred = False
+            self._marks = [(OTHER, *m[1:]) if m[0] == DATA else m for m in self._marks]
         self.enter(DATA)
+
+    def loader_began(self, workers: int, cores: float) -> None:
+        self._loader, self._untrained_since = (workers, cores), self._marks[-1]
+
+    def has_trained(self) -> None:
+        self._untrained_since = None
+
+    def loader_ended(self) -> None:
+        """One that was used up with no backward pass was for evaluation, by whatever model."""
+        if (began := self._untrained_since) and not self._forced:
+            earlier = [mark for mark in self._marks if mark[1] < began[1]]
+            self._marks, self._loader = [*earlier, (EVALUATION, *began[1:])], None
+            self._untrained_since = None
+        else:
+            self.evaluation_went_on()
 
     def forward_began(self, code: int = FORWARD) -> None:
         marks = self._marks
@@ -146,12 +166,12 @@ class StepTimer:
         marks.append(end)
         if self._keeps_steps:
             now = self._clock.now()
-            if self.loader:
-                self._over.append(Loader(step, now, *self.loader))
+            if self._loader:
+                self._over.append(Loader(step, now, *self._loader))
             self._over.append(_Step(step, now, self._has_inferred, self._is_warm(), marks))
         self._durations = self._durations[1], end[1] - marks[0][1]
-        self.step, self.done, self.loader = step + 1, self.done + 1, None
-        self.is_disturbed = self._has_inferred = False
+        self.step, self.done, self._loader = step + 1, self.done + 1, None
+        self.is_disturbed, self._has_inferred, self._untrained_since = False, False, None
 
     # On other threads.
 
