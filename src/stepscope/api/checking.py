@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from stepscope.api.configuring import Rules, RuleSet, resolve_rules
 from stepscope.api.stored_run import RunView
 from stepscope.errors import describe
-from stepscope.read import stream
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
+from stepscope.read.stream import Stream
 from stepscope.records import Finding
 from stepscope.rules.base import NOT_MEASURED, Rule, needs_stored_run, not_measured, reviews
 from stepscope.rules.diagnosis import Diagnosis, in_order, of_run
@@ -58,7 +59,7 @@ def diagnose(
     ranks = run.measured() if replayed else {}
     for rank, measured in ranks.items():
         diagnosis = diagnosis_of(replayed)
-        observed = diagnosis.observe(stream.records(run, rank, measured))
+        observed = diagnosis.replay(partial(Stream, run, rank, measured))
         for finding in observed + diagnosis.finish() if finish else observed:
             if finding.rule != NOT_MEASURED:
                 found.append(on_rank(finding, rank if is_distributed else None))

@@ -10,9 +10,10 @@ from operator import attrgetter
 from typing import Any
 
 from stepscope.errors import NotFoundError
-from stepscope.read import stream
+from stepscope.formats.updates import UpdateBlock
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
+from stepscope.read.stream import Stream
 from stepscope.read.tensors import TensorIndex
 from stepscope.read.timing import timing_of
 from stepscope.records import Scalar, StepTime, SystemSample, TensorStats, Update
@@ -31,7 +32,7 @@ class RunView:
         measured = self._measured.get(rank, [])
         streams: list[Iterable[Any]]
         if kind is Scalar:
-            streams = [stream.records(self._run, rank, [])]
+            streams = [Stream(self._run, rank, [], (Scalar,))]
         elif kind is Update:
             tables = (each if whole else each.own for each in measured)
             streams = [chain.from_iterable(blocks) for each in tables for blocks in each.updates()]
@@ -45,6 +46,10 @@ class RunView:
             row_type: Any = kind
             streams = [each.own.rows(row_type) for each in measured]
         return heapq.merge(*streams, key=attrgetter("wall_time"))
+
+    def update_blocks(self, rank: int) -> list[UpdateBlock]:
+        runs = (blocks for each in self._measured.get(rank, []) for blocks in each.own.updates())
+        return list(chain.from_iterable(runs))
 
     def step_times(self) -> dict[int, StepTimes]:
         return timing_of(self._run).steps()

@@ -54,11 +54,14 @@ class PhaseBlock:
         starts: NDArray[np.float64] = offsets.repeat(self.counts) + ends - self.seconds
         return starts
 
-    def __iter__(self) -> Iterator[StepTime]:
+    def as_fields(self) -> list[NDArray[Any]]:
+        """A column for each field of ``StepTime``."""
         waits = self.totals(only_waits=True)[:, [FORWARD, BACKWARD]]
-        columns = self.steps, self.wall_times, *self.totals().T, *waits.T
         marks = self.data_is_inferred, self.is_steady
-        return map(StepTime, *(each.tolist() for each in (*columns, *marks)))
+        return [self.steps, self.wall_times, *self.totals().T, *waits.T, *marks]
+
+    def __iter__(self) -> Iterator[StepTime]:
+        return map(StepTime, *(each.tolist() for each in self.as_fields()))
 
     def _columns(self) -> list[NDArray[Any]]:
         return [getattr(self, field.name) for field in fields(self)]

@@ -64,8 +64,9 @@ class SystemBlock:
         return cls(blocks[0].metrics, *map(np.concatenate, columns))
 
     def select(self, rows: NDArray[np.bool_]) -> Self:
-        if rows.all():
-            return self
+        return self if rows.all() else self.take(rows)
+
+    def take(self, rows: NDArray[Any]) -> Self:
         return type(self)(self.metrics, *(column[rows] for column in self._columns()))
 
     def __iter__(self) -> Iterator[SystemSample]:

@@ -3,8 +3,10 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from stepscope.errors import FormatError
@@ -37,6 +39,7 @@ from stepscope.records import (
 Row: TypeAlias = UpdateBlock | PhaseBlock | SystemBlock | Record | Capture | ModeStep | Finding
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
+_INTS = pa.list_(_INT)
 
 _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
     NonFinite: (
@@ -51,12 +54,11 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["role", "tag", "layer"], _TEXT)
         | dict.fromkeys(["count", "nan_count", "inf_count", "shard_of"], _INT)
         | dict.fromkeys(["mean", "std", "min", "max", "zero_share", "update_ratio"], _FLOAT)
-        | {"histogram": pa.list_(_INT)},
+        | {"histogram": _INTS},
     ),
     Batch: (
         "batches",
-        {"step": _INT, "wall_time": _FLOAT, "tag": _TEXT}
-        | {"shape": pa.list_(_INT), "fingerprint": _INT},
+        {"step": _INT, "wall_time": _FLOAT, "tag": _TEXT} | {"shape": _INTS, "fingerprint": _INT},
     ),
     Input: (
         "inputs",
@@ -69,7 +71,7 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["layer", "activation"], _TEXT)
         | dict.fromkeys(["count", "samples", "examined"], _INT)
         | dict.fromkeys(["size", "flat_share"], _FLOAT)
-        | {"is_hidden": pa.bool_(), "silent": pa.list_(_INT)},
+        | {"is_hidden": pa.bool_(), "silent": _INTS},
     ),
     Heartbeat: (
         "heartbeats",
@@ -87,7 +89,7 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         {"step": _INT, "wall_time": _FLOAT}
         | dict.fromkeys(["mode", "role", "tag", "layer", "dtype", "file", "dropped"], _TEXT)
         | dict.fromkeys(["call", "offset", "checksum"], _INT)
-        | dict.fromkeys(["shape", "histogram", "whole_shape", "corner"], pa.list_(_INT))
+        | dict.fromkeys(["shape", "histogram", "whole_shape", "corner"], _INTS)
         | {"reductions": _TEXT},  # JSON
     ),
     ModeStep: (
@@ -141,7 +143,8 @@ def decode(payload: bytes) -> list[Row]:
             return []
         kind = _TYPES[name]
         known = [column for column in _TABLES[kind][1] if column in batch.schema.names]
-        return [_decode_row(kind, row) for row in batch.select(known).to_pylist()]
+        rows = zip(*(_values(batch[column]) for column in known), strict=True)
+        return [_decode_row(kind, dict(zip(known, row, strict=True))) for row in rows]
     except Exception as error:  # a foreign batch can be wrong in any way at all
         raise FormatError(f"not a stepscope table ({error})") from None
 
@@ -157,10 +160,20 @@ def _encode_rows(kind: type, records: Sequence[Any]) -> bytes:
     return arrow.encode(arrays, {"table": name})
 
 
+def _values(column: pa.Array) -> list[Any]:
+    """``to_pylist``, with tuples for lists. That makes an Arrow object of every number."""
+    if column.null_count or column.type not in (_INT, _FLOAT, _INTS):
+        return [tuple(each) if isinstance(each, list) else each for each in column.to_pylist()]
+    if column.type != _INTS:
+        numbers: list[Any] = np.from_dlpack(column).tolist()
+        return numbers
+    items, offsets = tuple(_values(column.values)), np.from_dlpack(column.offsets).tolist()
+    return [items[start:end] for start, end in pairwise(offsets)]
+
+
 def _decode_row(kind: type, row: dict[str, Any]) -> Row:
     if kind is Finding:
         return finding_from(row | {name: json.loads(row[name] or "null") for name in _JSON_COLUMNS})
-    row |= {name: tuple(value) for name, value in row.items() if isinstance(value, list)}
     if kind is Capture:
         reductions = json.loads(row.pop("reductions"))
         return Capture(reductions={name: float(each) for name, each in reductions.items()}, **row)

@@ -1,8 +1,9 @@
 """The ``updates`` table: one row for each parameter at each step."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -50,28 +51,29 @@ class UpdateBlock:
 
     @property
     def skipped(self) -> NDArray[np.bool_]:
-        return np.equal(self.outcomes, _OUTCOMES.index("skipped"))
+        return self.ended_as("skipped")
+
+    def ended_as(self, outcome: Outcome) -> NDArray[np.bool_]:
+        return np.equal(self.outcomes, _OUTCOMES.index(outcome))
 
     def select(self, rows: NDArray[np.bool_]) -> Self:
-        if rows.all():
-            return self
+        return self if rows.all() else self.take(rows)
+
+    def take(self, rows: NDArray[Any]) -> Self:
         return type(self)(self.parameters, *(column[rows] for column in self._columns()))
 
     def _columns(self) -> list[NDArray[Any]]:
-        return [getattr(self, field.name) for field in fields(self)[1:]]
+        return [getattr(self, name) for name in self.__slots__[1:]]
 
     def __iter__(self) -> Iterator[Update]:
-        for row, step in enumerate(self.steps.tolist()):
-            yield Update(
-                step,
-                float(self.wall_times[row]),
-                self.parameters,
-                self.weight_norms[row],
-                self.gradient_norms[row],
-                self.flags[row],
-                _OUTCOMES[self.outcomes[row]],
-                int(self.backward_passes[row]),
-            )
+        when = self.steps.tolist(), self.wall_times.tolist()
+        arrays = self.weight_norms, self.gradient_norms, self.flags
+        outcomes = map(_OUTCOMES.__getitem__, self.outcomes.tolist())
+        passes = self.backward_passes.tolist()
+        return map(Update, *when, repeat(self.parameters), *arrays, outcomes, passes)
+
+    def last(self) -> Update:
+        return next(iter(self.take(np.array([-1]))))
 
 
 def encode(block: UpdateBlock) -> bytes:

@@ -1,12 +1,17 @@
 """The shape of a run's losses, in bounded memory."""
 
 import math
+import operator
 from collections.abc import Iterator
+from functools import reduce
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+import numpy as np
+
 from stepscope.records import Record, Scalar
 from stepscope.rules import tags
+from stepscope.rules.skimming import Chunk, Points, Skimmed
 
 _MAX_BLOCKS = 256
 _FEWEST_POINTS, _SHORTEST_RUN = 10, 80
@@ -37,8 +42,22 @@ class Curve:
         self.last, self.points, self._open = scalar, self.points + 1, self._open + scalar.value
         self.peak = max(self.peak, scalar.value)
         self.is_signed |= scalar.value < 0
+        self._end_block(scalar.step)
+
+    def extend(self, points: Points) -> None:
+        """``add`` for many, with every sum rounded as it would be there."""
+        values, start = points.values, 0
+        (self.last,) = points.scalars(-1)
+        self.peak = max(self.peak, float(values.max()))
+        self.is_signed |= bool(values.min() < 0)
+        while len(part := values[start : start + self._width - self.points % self._width]):
+            self._open = reduce(operator.add, part.tolist(), self._open)
+            self.points, start = self.points + len(part), start + len(part)
+            self._end_block(int(points.steps[start - 1]))
+
+    def _end_block(self, step: int) -> None:
         if self.points % self._width == 0:
-            self.blocks.append(Block(scalar.step, self._open / self._width))
+            self.blocks.append(Block(step, self._open / self._width))
             self._open = 0.0
             if len(self.blocks) == _MAX_BLOCKS:
                 pairs = zip(self.blocks[::2], self.blocks[1::2], strict=True)
@@ -82,6 +101,15 @@ class Losses:
         curve = curves.get(scalar.tag) or curves.setdefault(scalar.tag, Curve(scalar))
         curve.add(scalar)
         return curve
+
+    def skim(self, chunk: Chunk) -> Skimmed:
+        """Add its scalars, if its only losses are training losses that are known and finite."""
+        losses = [points for points in chunk.scalars if tags.is_loss(points.tag)]
+        if not all(each.tag in self.training and np.isfinite(each.values).all() for each in losses):
+            return None
+        for points in losses:
+            self.training[points.tag].extend(points)
+        return ()
 
     def evaluated(self, record: Record) -> Curve | None:
         """Add a scalar, and return its curve if it is a validation loss with a new block."""

@@ -4,12 +4,14 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, get_args
 
 from stepscope.errors import describe
 from stepscope.records import SEVERITIES, Finding, Record
 from stepscope.rules.base import NOT_MEASURED, Rule
 from stepscope.rules.causes import with_causes
+from stepscope.rules.skimming import CHUNKED, Chunk, SkimmingRule, Stream, skims
 from stepscope.rules.stored import StoredRun
 
 _REMEMBERED = 100
@@ -21,17 +23,39 @@ class Diagnosis:
     def __init__(self, rules: Iterable[Rule], on_failure: Callable[[str, str], None]) -> None:
         self._rules = list(rules)
         self._on_failure = on_failure
-        self._observers: dict[type, list[Rule]] = {}
         self._earlier: deque[Finding] = deque(maxlen=_REMEMBERED)
 
     def observe(self, records: Iterable[Record]) -> list[Finding]:
         findings: list[Finding] = []
-        for record in records:
-            if (kind := type(record)) not in self._observers:
-                self._observers[kind] = [r for r in self._rules if issubclass(kind, r.observes)]
-            for rule in self._observers[kind]:
-                self._collect(findings, rule, rule.observe, record)
+        self._show(findings, self._rules, records)
         return self._linked(findings)
+
+    def replay(self, stream_of: Callable[[tuple[type, ...]], Stream]) -> list[Finding]:
+        """``observe`` for a stored run. Only the records that some rule needs are ever made."""
+        findings: list[Finding] = []
+        skimming = [rule for rule in self._rules if skims(rule)]
+        others = [rule for rule in self._rules if not skims(rule)]
+        self._show(findings, skimming, stream_of(_observed_by(skimming)).in_chunks())
+        self._show(findings, others, stream_of(_observed_by(others)))
+        return self._linked(findings)
+
+    def _show(
+        self, into: list[Finding], rules: list[Rule], items: Iterable[Record | Chunk]
+    ) -> None:
+        observers: dict[type, list[Rule]] = {}
+        working = None
+        for item in items:
+            if working is not self._rules:  # one has failed
+                working, observers = self._rules, {}
+                rules = [rule for rule in rules if any(rule is each for each in working)]
+            if isinstance(item, Chunk):
+                for rule in rules:
+                    self._collect(into, rule, _take_in, rule, item)
+                continue
+            if (kind := type(item)) not in observers:
+                observers[kind] = [rule for rule in rules if issubclass(kind, rule.observes)]
+            for rule in observers[kind]:
+                self._collect(into, rule, rule.observe, item)
 
     def finish(self) -> list[Finding]:
         findings: list[Finding] = []
@@ -59,8 +83,20 @@ class Diagnosis:
                 into.append(_storable(finding))
         except (Exception, SystemExit) as error:
             self._rules = [other for other in self._rules if other is not rule]
-            self._observers = {}
             self._on_failure(f"the rule {rule.name}", describe(error))
+
+
+def _observed_by(rules: list[Rule]) -> tuple[type, ...]:
+    """A user's ``observes`` may be anything that ``issubclass`` takes, such as one type."""
+    kinds = get_args(Record)
+    return tuple(kind for kind in kinds if any(issubclass(kind, rule.observes) for rule in rules))
+
+
+def _take_in(rule: SkimmingRule, chunk: Chunk) -> Iterable[Finding]:
+    kinds = tuple(kind for kind in CHUNKED if kind in chunk.kinds and kind in rule.observes)
+    if (findings := rule._skim(chunk) if kinds else ()) is not None:
+        return findings
+    return chain.from_iterable(map(rule.observe, chunk.records(kinds)))
 
 
 def _storable(finding: object) -> Finding:

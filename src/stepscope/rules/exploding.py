@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, starmap
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 
 from stepscope.records import Finding, Record, Scalar, Update
 from stepscope.rules import tags
-from stepscope.rules.base import Rule
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 _START, _MEMORY = 20, 200
 _CLIMBS, _SUSTAINED, _LEAP = 3, 30, 300
 _LEEWAY = 100
 """How much further something may grow that has no reason to stay near where it began."""
+_NEARLY = 0.999
 
 
 class _Point(NamedTuple):
@@ -59,6 +61,24 @@ class _Growth:
             or (self._high_points >= _SUSTAINED and times > 1 and size > self._peak / 2)
         )
 
+    def stays_within(self, sizes: NDArray[Any], factor: float) -> bool:
+        """Whether it is certain that none of these runs away. They may be rounded."""
+        return self._count >= _START and bool(sizes.max() < _NEARLY * factor * self.start)
+
+    def extend(
+        self, steps: NDArray[Any], norms: NDArray[Any], sizes: NDArray[Any], factor: float
+    ) -> None:
+        """Follow rows of norms that stay within. At a low point it forgets all but the points."""
+        low = int(np.flatnonzero(sizes < _NEARLY * 3 * self.start).max(initial=0))
+        first = max(low - _MEMORY, 0)
+        points = zip(
+            steps[first:].tolist(), starmap(math.hypot, norms[first:].tolist()), strict=True
+        )
+        self.points.extend(map(_Point._make, islice(points, low - first)))
+        self._count += low
+        for step, size in points:
+            self.runs_away(step, size, factor)
+
     def _leaps(self, size: float) -> bool:
         """Twice in a row. A NaN that follows a leap is the next one."""
         points = self.points
@@ -77,7 +97,7 @@ class _Growth:
 
 
 @dataclass
-class Exploding(Rule):
+class Exploding(SkimmingRule):
     """A training loss, the gradients or the weights have grown far beyond where they began."""
 
     name: ClassVar[str] = "exploding"
@@ -110,6 +130,28 @@ class Exploding(Rule):
                 ("weights", record.weight_norms),
             ):
                 yield from self._follow(what, key, record.step, math.hypot(*norms.tolist()), factor)
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        if self._has_reported:
+            return ()
+        losses = [points for points in chunk.scalars if points.tag in self._losses]
+        factor = self.factor * (_LEEWAY if self._may_wander else 1)
+        series = [(("loss", p.tag), p.steps, np.abs(p.values)[:, None], factor) for p in losses]
+        for block in chunk.updates:
+            if block.skipped.any():
+                return None
+            key, factor = block.parameters[0].tag, self.factor * _LEEWAY
+            series.append((("gradients", key), block.steps, block.gradient_norms, factor))
+            series.append((("weights", key), block.steps, block.weight_norms, factor))
+        sizes = [np.linalg.norm(norms.astype(float), axis=1) for _, _, norms, _ in series]
+        for (name, _, _, factor), each in zip(series, sizes, strict=True):
+            if name not in self._growths or not self._growths[name].stays_within(each, factor):
+                return None
+        for (name, steps, norms, factor), each in zip(series, sizes, strict=True):
+            self._growths[name].extend(steps, norms, each, factor)
+        self._may_wander |= any(bool(points.values.min() < 0) for points in losses)
+        self._last = chunk.updates[-1].last() if chunk.updates else self._last
+        return ()
 
     def _follow(self, what: str, key: str, step: int, size: float, factor: float) -> list[Finding]:
         growth = self._growths.get((what, key)) or self._growths.setdefault((what, key), _Growth())

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stepscope.records import Finding, Flag, Record, Update
-from stepscope.rules.base import Rule
 from stepscope.rules.layers import common_layer
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 
 @dataclass
-class GradientAccumulating(Rule):
+class GradientAccumulating(SkimmingRule):
     """An optimizer's gradients survived from one of its steps into the next, again and again."""
 
     name: ClassVar[str] = "gradient_accumulating"
@@ -45,3 +45,7 @@ class GradientAccumulating(Rule):
                 advice="Call optimizer.zero_grad() once for each optimizer.step().",
                 evidence={"steps": steps},
             )
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        watched = (each for each in chunk.updates if each.parameters[0].tag not in self._reported)
+        return None if any((each.flags & Flag.UNCLEARED).any() for each in watched) else ()

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar, Units, Update
-from stepscope.rules.base import Rule, not_measured
+from stepscope.rules.base import not_measured
 from stepscope.rules.curves import Curve, Losses
 from stepscope.rules.settings import Share
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 _FEWEST_POINTS_LIVE = 80
 _NOISIEST = 0.15
 
 
 @dataclass
-class LossNotDecreasing(Rule):
+class LossNotDecreasing(SkimmingRule):
     """No training loss has fallen much since the start, and none is falling now."""
 
     name: ClassVar[str] = "loss_not_decreasing"
@@ -54,6 +55,21 @@ class LossNotDecreasing(Rule):
                 "progress was not checked."
             )
         yield from self._judge()
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        for points in chunk.scalars:
+            curve = self._losses.training.get(points.tag)
+            if curve and points.steps.max() - curve.first.step >= self._next_look:
+                return None
+        if chunk.updates[1:] and not self._losses.is_a_game:
+            return None
+        if self._losses.skim(chunk) is None:
+            return None
+        for steps in (block.steps for block in chunk.updates):
+            repeats = steps[0] == self._updated_step or (steps[1:] == steps[:-1]).any()
+            self._losses.is_a_game |= bool(repeats)
+            self._updated_step = int(steps[-1])
+        return ()
 
     def _judge(self) -> Iterator[Finding]:
         curves = [curve for curve in self._losses.should_fall() if _is_long_enough(curve)]

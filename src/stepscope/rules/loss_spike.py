@@ -8,8 +8,13 @@ from itertools import islice
 from statistics import median
 from typing import ClassVar
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
 from stepscope.records import Finding, Record, Scalar
-from stepscope.rules.base import Rule, not_measured
+from stepscope.rules.base import not_measured
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 from stepscope.rules.tags import MainLosses, is_of_a_game
 
 _LEVEL_POINTS = 9
@@ -18,6 +23,8 @@ _MIN_HISTORY = 15
 _SUSTAINED, _MAX_CLIMB = 3, 10
 _MAX_SPIKE_POINTS = 50
 _MAX_FINDINGS = 5
+
+_Floats = NDArray[np.float64]
 
 
 @dataclass
@@ -43,10 +50,30 @@ class _Curve:
             if len(self.rises) < _LEVEL_POINTS and not self.findings:
                 self.first_level = self.level
             self.rises.append((value - self.level, abs(self.level)))
-            if value > self.largest_factor * self.level:
-                self.largest_factor = value / self.level if self.level > 0 else math.inf
+            self._weigh(value, self.level)
         self.recent.append(value)
         self.level = sorted(self.recent)[len(self.recent) // 2]
+
+    def levels_before(self, values: _Floats) -> _Floats:
+        """The level that each would meet if all were learnt, and then the one after the last."""
+        windows = sliding_window_view(np.concatenate([self.recent, values]), _LEVEL_POINTS)
+        return np.sort(windows)[:, _LEVEL_POINTS // 2]
+
+    def learn_all(self, values: _Floats, levels: _Floats) -> None:
+        """``learn`` for many, past the first points."""
+        levels, self.level = levels[:-1], float(levels[-1])
+        self.signed |= bool((values < 0).any())
+        rises, sizes = (values - levels)[-_MEMORY:], np.abs(levels[-_MEMORY:])
+        self.rises.extend(zip(rises.tolist(), sizes.tolist(), strict=True))
+        with np.errstate(invalid="ignore"):
+            larger = (values > self.largest_factor * levels) | (levels <= 0)
+        for value, level in zip(values[larger].tolist(), levels[larger].tolist(), strict=True):
+            self._weigh(value, level)
+        self.recent.extend(values[-_LEVEL_POINTS:].tolist())
+
+    def _weigh(self, value: float, level: float) -> None:
+        if value > self.largest_factor * level:
+            self.largest_factor = value / level if level > 0 else math.inf
 
     def end_climb(self) -> None:
         while self.climb:
@@ -62,7 +89,7 @@ class _Curve:
 
 
 @dataclass
-class LossSpike(Rule):
+class LossSpike(SkimmingRule):
     """A training loss rose far above its level, the median of the last few points.
 
     The rise must pass three tests, each of which keeps one kind of healthy run quiet.
@@ -97,6 +124,43 @@ class LossSpike(Rule):
                 "No training loss was logged, so its spikes and progress were not checked.",
                 advice='Log it under a tag with "loss" in its name.',
             )
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        losses = [(self._curves.get(p.tag), p) for p in chunk.scalars if p.tag in self._losses]
+        quiet = []
+        for curve, points in losses:
+            if not curve or curve.climb or curve.spike_points or len(curve.rises) < _RECENT:
+                return None
+            if not np.isfinite(points.values).all():
+                return None
+            levels = curve.levels_before(points.values)
+            if (settled := self._settled(curve, points.values, levels)) is None:
+                return None
+            quiet.append((curve, points, levels, settled))
+        for curve, points, levels, settled in quiet:
+            curve.learn_all(points.values[:settled], levels[: settled + 1])
+        return [
+            finding
+            for curve, points, _, settled in quiet
+            for scalar in points.scalars(settled)
+            for finding in self._judge(curve, scalar)
+        ]
+
+    def _settled(self, curve: _Curve, values: _Floats, levels: _Floats) -> int | None:
+        """How many values leave no climb open, or ``None`` if any of them could be a spike."""
+        rises = values - levels[:-1]
+        bars = self.share * np.maximum(np.abs(levels[:-1]), abs(curve.first_level) / 10)
+        history = np.concatenate([curve.recent_rises()[::-1], rises])
+        high = np.flatnonzero(rises > bars)
+        largest = sliding_window_view(history, _RECENT)[high].max(1)
+        is_climb = rises[high] > largest
+        settled = len(values)
+        for start, before in zip(high[is_climb][::-1], largest[is_climb][::-1], strict=True):
+            if values[start : start + _MAX_CLIMB].max() - levels[start] > self.margin * before:
+                return None
+            if start + _MAX_CLIMB >= settled:
+                settled = int(start)
+        return settled
 
     @staticmethod
     def _still_spiking(curve: _Curve, value: float) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from stepscope.records import Finding, Flag, NonFinite, Parameter, Record, Scalar, Update
-from stepscope.rules.base import Rule
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 from stepscope.rules.tags import is_held_out, is_loss, is_training_loss
 
 _WORDS = {"nan": "NaN", "inf": "infinite", "-inf": "minus infinity"}
@@ -16,7 +16,7 @@ _MAX_HELD_BACK = 40  # a loss scaler halves its scale each time, so by now that 
 
 
 @dataclass
-class NonFiniteRule(Rule):
+class NonFiniteRule(SkimmingRule):
     """A NaN or an infinity reached the loss, a gradient or a weight.
 
     A value that harms none of those, such as an attention mask, is never reported. Once one
@@ -47,6 +47,19 @@ class NonFiniteRule(Rule):
 
     def finish(self) -> Iterator[Finding]:
         yield from self._settle(self._sightings)
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        if self._sightings or self._last_sightings or self._waiting or self._held_back:
+            return None
+        arrays = [points.values for points in chunk.scalars]
+        for block in chunk.updates:
+            if block.skipped.any():
+                return None
+            arrays += block.gradient_norms, block.weight_norms
+        if self._broken_step is not None or not all(np.isfinite(each).all() for each in arrays):
+            return None
+        self._first_step = min([self._first_step, *(int(p.steps.min()) for p in chunk.scalars)])
+        return self._update(chunk.updates[-1].last()) if chunk.updates else ()
 
     def _scalar(self, scalar: Scalar) -> Iterator[Finding]:
         if scalar.tag in self._waiting:  # logged again, so no update is coming for the last one

@@ -4,11 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cache
+from itertools import product
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stepscope.formats.updates import UpdateBlock
 from stepscope.records import Finding, Flag, Parameter, Record, Severity, TensorStats, Update
-from stepscope.rules.base import Rule, not_measured
+from stepscope.rules.base import not_measured
 from stepscope.rules.layers import common_layer, lineage
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 _SHORTEST_RUN = 5
 _MAX_FINDINGS = 6
@@ -52,6 +59,7 @@ class _Cause(_Wording, Enum):
 
 # One tensor of a healthy layer can look like this: a key bias, or a norm's scale in bfloat16.
 _WHOLE_LAYER_ONLY = {_Cause.ZERO_GRADIENT, _Cause.UNMOVED}
+_ANSWERS = (None, *_Cause)
 
 
 @dataclass(slots=True)
@@ -75,7 +83,7 @@ class _Group:
 
 
 @dataclass
-class NotUpdating(Rule):
+class NotUpdating(SkimmingRule):
     """A trainable parameter has stood still for ``patience`` steps. Frozen ones are left alone."""
 
     name: ClassVar[str] = "not_updating"
@@ -125,6 +133,53 @@ class NotUpdating(Rule):
                 ],
             )
 
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        tags = [each.tag for block in chunk.updates for each in block.parameters]
+        if self._first_update or not self._updates or len(set(tags)) < len(tags):
+            return None
+        changes = [self._unchanging(block) for block in chunk.updates]
+        if None in changes:
+            return None
+        for block, moves in zip(chunk.updates, changes, strict=True):
+            group, norms = self._groups[block.parameters], block.weight_norms[-1].tolist()
+            group.flags = block.flags[-1].tolist()
+            self._updates += len(block.steps)
+            for history, norm, moved in zip(group.histories, norms, moves or (), strict=True):
+                history.norm = norm
+                history.idle += len(block.steps) if history.cause else 0
+                history.has_learnt |= moved and not history.cause
+        return ()
+
+    def _unchanging(self, block: UpdateBlock) -> list[bool] | None:
+        """Whether each parameter moved, if all go on as they were and none is yet to be told of."""
+        group = self._groups.get(block.parameters)
+        if not group or (block.flags & Flag.SHARD).any() or not block.gradient_norms.any(1).all():
+            return None
+        before = [history.norm for history in group.histories]
+        if None in before:
+            return None
+        moved = block.weight_norms != np.vstack([before, block.weight_norms[:-1]])
+        optimizer_known = bool(block.ended_as("applied").all())
+        if not optimizer_known and not (block.ended_as("unknown") & moved.any(1)).all():
+            return None
+        signs = (block.gradient_norms != 0).view(np.int8), moved.view(np.int8)
+        bits = _cause_bits(optimizer_known)[block.flags, *signs]
+        seen = np.bitwise_or.reduce(bits).tolist()
+        for (tag, _), history, each in zip(group.parameters, group.histories, seen, strict=True):
+            if history.cause and not history.reported:
+                return None
+            if any(self._excused(c, tag, history) is not history.cause for c in _causes_in(each)):
+                return None
+        moves: list[bool] = moved.any(0).tolist()
+        return moves
+
+    def _excused(self, cause: _Cause | None, tag: str, history: _History) -> _Cause | None:
+        if cause is _Cause.UNMOVED and tag in self._moving:
+            return None  # too slow for a 32-bit norm to show
+        if cause in (_Cause.UNUSED, _Cause.ZERO_RATE) and history.has_learnt:
+            return None  # a finished task's head, or the end of a schedule
+        return cause
+
     def _update(self, update: Update) -> Iterator[Finding]:
         group = self._groups.get(update.parameters)
         if group is None:
@@ -163,10 +218,7 @@ class NotUpdating(Rule):
             if not informative:
                 continue
             cause = _cause(group.flags[index], gradients[index], moved[index], optimizer_known)
-            if cause is _Cause.UNMOVED and group.parameters[index].tag in self._moving:
-                cause = None  # too slow for a 32-bit norm to show
-            if cause in (_Cause.UNUSED, _Cause.ZERO_RATE) and history.has_learnt:
-                cause = None  # a finished task's head, or the end of a schedule
+            cause = cause and self._excused(cause, group.parameters[index].tag, history)
             if cause is not history.cause:
                 if history.cause:
                     history.longest_pause = max(history.longest_pause, history.idle)
@@ -272,6 +324,19 @@ def _cause(flags: int, gradient: float, moved: bool, optimizer_known: bool) -> _
     if moved:
         return None  # an average of other weights, or another optimizer's
     return _Cause.CUT_OFF if flags & Flag.CALLED else _Cause.UNUSED
+
+
+@cache
+def _cause_bits(optimizer_known: bool) -> NDArray[np.uint8]:
+    """``_cause`` as a table by flags, gradient and movement, with a bit for each answer."""
+    cases = product(range(256), (0.0, 1.0), (False, True))
+    bits = [1 << _ANSWERS.index(_cause(*case, optimizer_known)) for case in cases]
+    return np.array(bits, np.uint8).reshape(256, 2, 2)
+
+
+@cache
+def _causes_in(bits: int) -> list[_Cause | None]:
+    return [cause for place, cause in enumerate(_ANSWERS) if bits >> place & 1]
 
 
 def _split(stuck: list[Parameter], healthy: set[str]) -> list[tuple[str, list[Parameter]]]:

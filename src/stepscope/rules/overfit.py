@@ -7,12 +7,13 @@ from statistics import median
 from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar
-from stepscope.rules.base import Rule, not_measured
+from stepscope.rules.base import not_measured
 from stepscope.rules.curves import Block, Curve, Losses
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 
 @dataclass
-class Overfit(Rule):
+class Overfit(SkimmingRule):
     """A validation loss has risen from its best and stayed there, while the training loss fell."""
 
     name: ClassVar[str] = "overfit"
@@ -38,6 +39,9 @@ class Overfit(Rule):
                 "No validation loss was logged, so overfitting was not checked.",
                 advice='Log one under a tag such as "val_loss".',
             )
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        return self._losses.skim(chunk)
 
     def _judge(self, curve: Curve) -> Finding | None:
         earlier, latest = curve.blocks[: -self.patience], curve.blocks[-self.patience :]

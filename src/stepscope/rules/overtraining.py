@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar
-from stepscope.rules.base import Rule
 from stepscope.rules.curves import Curve, Losses
 from stepscope.rules.settings import Share
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 
 @dataclass
-class Overtraining(Rule):
+class Overtraining(SkimmingRule):
     """A validation loss that once fell has gained nothing for most of the run.
 
     A model that has converged is not broken, so this is no more than information.
@@ -34,6 +34,9 @@ class Overtraining(Rule):
         if curve and not self._has_reported and (finding := self._judge(curve)):
             self._has_reported = True
             yield finding
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        return self._losses.skim(chunk)
 
     def _judge(self, curve: Curve) -> Finding | None:
         best = min(block.mean for block in curve.blocks)

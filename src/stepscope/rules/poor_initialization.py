@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from stepscope.records import Finding, Input, Record, TensorStats, Units, Update
-from stepscope.rules.base import Rule
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 _SMALLEST_MATRIX, _NEXT_TO_NOTHING = 16, 0.02
 _WIDEST_DRAW = 6.5  # deviations; trained weights have longer tails than any fresh draw
@@ -33,7 +33,7 @@ class _Layer(NamedTuple):
 
 
 @dataclass
-class PoorInitialization(Rule):
+class PoorInitialization(SkimmingRule):
     """At step 0 a layer's units are all alike, or the signal swells or fades through the layers."""
 
     name: ClassVar[str] = "poor_initialization"
@@ -80,6 +80,9 @@ class PoorInitialization(Rule):
         )
         if finding:
             yield finding
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        return None if self._units else ()
 
     def _alike(self, layers: list[_Layer]) -> Finding | None:
         """One layer at zero is a common trick, as its neighbours tell its units apart."""

@@ -1,18 +1,19 @@
 """Copies of a model that ought to be equal, and are not."""
 
-import heapq
 import math
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, groupby, islice, repeat
+from functools import partial, reduce
+from itertools import chain, compress, islice
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.records import Finding, Flag, Parameter, Update
+from stepscope.formats.updates import UpdateBlock
+from stepscope.records import Finding, Flag, Parameter
 from stepscope.rules.base import Rule, not_measured
 from stepscope.rules.duplicate_data import fed_alike
 from stepscope.rules.replicas import ROUNDING, relative_gap
@@ -25,6 +26,9 @@ _OPENING = 5
 """The steps from which it is learnt which ranks share which gradients."""
 _SHORTEST_WINDOW, _WINDOW = 200, 4000
 """The steps in which to look for the averaging of local SGD."""
+_GATHERED = 1 << 20
+"""How many norms are put side by side at once."""
+_NEVER = np.iinfo(np.int64).max
 _ENOUGH = 20
 _FORGOTTEN, _MOSTLY_KEPT = 0.4, 0.8
 _UNLIKELY = math.log(0.05)
@@ -64,7 +68,8 @@ class ReplicaDrift(Rule):
             return
         holders: dict[tuple[Parameter, ...], list[int]] = {}
         for rank in run.ranks:
-            for parameters in dict.fromkeys(each.parameters for each in run.records(Update, rank)):
+            blocks = sorted(run.update_blocks(rank), key=lambda block: block.wall_times[0])
+            for parameters in dict.fromkeys(block.parameters for block in blocks):
                 holders.setdefault(parameters, []).append(rank)
         if watched := {rank for ranks in holders.values() for rank in ranks}:
             if absent := sorted({*run.ranks} - watched):
@@ -211,20 +216,29 @@ _CAUSES = {
 
 def _steps(run: StoredRun, parameters: tuple[Parameter, ...], ranks: list[int]) -> Iterator[_Step]:
     """Those that every rank finished, from the first at which one of them was applied."""
-    streams = (zip(repeat(rank), run.records(Update, rank)) for rank in ranks)
-    merged = heapq.merge(*streams, key=lambda each: each[1].step)
-    has_begun = False
-    for step, group in groupby(merged, lambda each: each[1].step):
-        last = {rank: update for rank, update in group if update.parameters == parameters}
-        outcomes = {update.outcome for update in last.values()}
-        has_begun |= outcomes != {"skipped"}
-        if has_begun and len(last) == len(ranks) and "unfinished" not in outcomes:
-            updates = [last[rank] for rank in ranks]
-            weights = np.array([each.weight_norms for each in updates])
-            gradients = np.array([each.gradient_norms for each in updates])
-            if np.isfinite(weights).all():  # the rest is for non_finite to tell
-                gradients[~np.isfinite(gradients)] = 0
-                yield _Step(step, weights, gradients, np.array([each.flags for each in updates]))
+    blocks = [_last_of_each_step(run.update_blocks(rank), parameters) for rank in ranks]
+    begun = min(block.steps[~block.skipped].min(initial=_NEVER) for block in blocks)
+    finished = (block.steps[~block.ended_as("unfinished")] for block in blocks)
+    steps = reduce(partial(np.intersect1d, assume_unique=True), finished)
+    steps = steps[steps >= begun]
+    size = max(_GATHERED // (len(ranks) * len(parameters)), 1)
+    for part in (steps[start : start + size] for start in range(0, len(steps), size)):
+        taken = [block.take(block.steps.searchsorted(part)) for block in blocks]
+        weights = np.stack([each.weight_norms for each in taken], 1)
+        gradients = np.stack([each.gradient_norms for each in taken], 1)
+        flags = np.stack([each.flags for each in taken], 1)
+        gradients[~np.isfinite(gradients)] = 0
+        is_finite = np.isfinite(weights).all((1, 2))  # the rest is for non_finite to tell
+        yield from compress(map(_Step, part.tolist(), weights, gradients, flags), is_finite)
+
+
+def _last_of_each_step(blocks: list[UpdateBlock], parameters: tuple[Parameter, ...]) -> UpdateBlock:
+    own = [block for block in blocks if block.parameters == parameters]
+    block = UpdateBlock.join(own) if own[1:] else own[0]
+    if (np.diff(block.steps) > 0).all():
+        return block
+    _, from_end = np.unique(block.steps[::-1], return_index=True)
+    return block.take(len(block.steps) - 1 - from_end)
 
 
 def _twins(series: Norms) -> NDArray[np.intp]:

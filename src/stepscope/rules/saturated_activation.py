@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar, Units
-from stepscope.rules.base import Rule
 from stepscope.rules.curves import Losses
 from stepscope.rules.settings import Share
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 _ENOUGH_VALUES = 16
 
 
 @dataclass
-class SaturatedActivation(Rule):
+class SaturatedActivation(SkimmingRule):
     """Most of what a layer feeds to a tanh or a sigmoid lies where hardly any gradient passes."""
 
     name: ClassVar[str] = "saturated_activation"
@@ -44,6 +44,9 @@ class SaturatedActivation(Rule):
                 advice="Scale down this layer's weights or its input, or normalise its output.",
                 evidence={"share": record.flat_share, "size": record.size},
             )
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        return self._losses.skim(chunk)
 
     def _is_stuck(self) -> bool:
         """A model's last sigmoid is meant to become sure, but not while it is still wrong."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stepscope.formats.updates import UpdateBlock
 from stepscope.records import Mode
 
 R = TypeVar("R")
@@ -42,6 +43,9 @@ class StoredRun(Protocol):
 
     def records(self, kind: type[R], rank: int | None = None) -> Iterator[R]:
         """One rank's own records of a type, or by default the lowest's with shards made whole."""
+
+    def update_blocks(self, rank: int) -> list[UpdateBlock]:
+        """One rank's own ``Update`` records as arrays, writer by writer."""
 
     def step_times(self) -> dict[int, StepTimes]:
         """Those of each rank that timed its steps."""

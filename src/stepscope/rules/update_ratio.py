@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar, TensorStats
-from stepscope.rules.base import Rule
 from stepscope.rules.curves import Losses
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 _SETTLED, _LAST_LOOK = 25, 1000
 
 
 @dataclass
-class UpdateRatio(Rule):
+class UpdateRatio(SkimmingRule):
     """A step changes the typical weight by far too much or too little, and the loss shows it."""
 
     name: ClassVar[str] = "update_ratio"
@@ -50,6 +50,14 @@ class UpdateRatio(Rule):
             if finding := self._too_large() or self._too_small():
                 self._has_reported = True
                 yield finding
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        end = self._ratios[0][0] + 2 * _LAST_LOOK if self._ratios else math.inf
+        if self._has_reported or all(points.steps.min() > end for points in chunk.scalars):
+            return ()
+        if self._look or any(points.steps.max() > end for points in chunk.scalars):
+            return None
+        return self._losses.skim(chunk)
 
     def _too_large(self) -> Finding | None:
         step, ratio = max(self._ratios, key=lambda each: each[1])

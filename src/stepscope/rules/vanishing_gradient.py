@@ -6,9 +6,11 @@ from itertools import pairwise
 from math import log10
 from typing import ClassVar
 
+import numpy as np
+
 from stepscope.records import Finding, Record, Update
-from stepscope.rules.base import Rule
 from stepscope.rules.settings import Share
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 _INTERVAL = 5
 _FEWEST_LAYERS = 4
@@ -22,7 +24,7 @@ class _Looks:
 
 
 @dataclass
-class VanishingGradient(Rule):
+class VanishingGradient(SkimmingRule):
     """The first layer's gradient is a tiny share of the largest, having shrunk layer by layer.
 
     One sudden drop is left alone, since that is what a layer that begins at zero makes.
@@ -68,6 +70,27 @@ class VanishingGradient(Rule):
                 "GELU, or initialise for the activation that you use.",
                 evidence={"ratio": ratio, "largest": largest},
             )
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        if self._has_reported:
+            return ()
+        counted = []
+        for block in chunk.updates:
+            if (looks := self._looks.get(block.parameters[0].tag)) is None:
+                return None
+            norms = block.gradient_norms[~block.skipped]
+            seen = norms[-looks.updates % _INTERVAL :: _INTERVAL].astype(float)
+            if len({each.layer for each in block.parameters}) >= _FEWEST_LAYERS:
+                # The first layer's norm is at least that of the first parameter which has one.
+                first = seen[np.arange(len(seen)), (seen > 0).argmax(1)]
+                if not (np.isfinite(seen).all() and (first > self.ratio * seen.max(1)).all()):
+                    return None
+            counted.append((looks, len(norms), len(seen)))
+        for looks, updates, seen_count in counted:
+            looks.updates += updates
+            if seen_count:
+                looks.faded.clear()
+        return ()
 
     def _fades(self, norms: list[float]) -> bool:
         if len(norms) < _FEWEST_LAYERS or norms[0] > self.ratio * max(norms):

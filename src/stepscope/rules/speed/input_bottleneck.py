@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stepscope.records import Finding, StepTime
+from stepscope.records import Finding
 from stepscope.rules.base import not_measured
 from stepscope.rules.settings import Share
+from stepscope.rules.skimming import StepRows
 from stepscope.rules.speed.stretches import StepsRule, is_worth_telling, seconds_in, waits_for_data
 from stepscope.rules.words import duration, stake
 
@@ -19,14 +20,15 @@ class InputBottleneck(StepsRule):
     name: ClassVar[str] = "input_bottleneck"
     share: Share = 0.2
 
-    def judge(self, stretch: list[StepTime]) -> Finding | None:
+    def judge(self, stretch: StepRows) -> Finding | None:
         if not seconds_in(stretch, "data", "forward").any():
             return self._unseen(stretch)
         lost, whole = waits_for_data(stretch)
         each = lost / len(stretch)
         if lost < self.share * whole or not is_worth_telling(lost, len(stretch)):
             return None
-        is_inferred = sum(step.data_is_inferred for step in stretch) > len(stretch) / 2
+        is_inferred = bool(stretch["data_is_inferred"].mean() > 0.5)
+        first, last = stretch["step"][[0, -1]].tolist()
         what = "passes before each forward pass" if is_inferred else "goes to waiting for data"
         advice = (
             "No DataLoader was seen, so this is all that the loop does between steps. To find "
@@ -37,15 +39,15 @@ class InputBottleneck(StepsRule):
         )
         return Finding(
             rule=self.name,
-            step=stretch[0].step,
+            step=first,
             message=f"{duration(each)} a step {what}: {stake(lost, whole)} of steps "
-            f"{stretch[0].step} to {stretch[-1].step}.",
+            f"{first} to {last}.",
             advice=advice,
             evidence={"seconds": lost, "share": lost / whole, "is_inferred": is_inferred},
         )
 
-    def _unseen(self, stretch: list[StepTime]) -> Finding | None:
-        if stretch[-1].wall_time - stretch[0].wall_time < _LONG:
+    def _unseen(self, stretch: StepRows) -> Finding | None:
+        if stretch["wall_time"][-1] - stretch["wall_time"][0] < _LONG:
             return None
         return not_measured(
             "The steps were timed only as wholes, so the wait for data was not checked.",

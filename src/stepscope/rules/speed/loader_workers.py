@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from stepscope.records import Finding, Loader, Record, StepTime
 from stepscope.rules.settings import Share
+from stepscope.rules.skimming import StepRows
 from stepscope.rules.speed.stretches import StepsRule, is_worth_telling, waits_for_data
 from stepscope.rules.words import stake
 
@@ -30,8 +31,8 @@ class LoaderWorkers(StepsRule):
             self._loader = record
         return super().observe(record)
 
-    def judge(self, stretch: list[StepTime]) -> Finding | None:
-        measured = [step for step in stretch if not step.data_is_inferred]
+    def judge(self, stretch: StepRows) -> Finding | None:
+        measured = stretch[~stretch["data_is_inferred"]]
         if not self._loader or len(measured) < self.fewest:
             return None
         workers, cores = self._loader.workers, self._loader.cores
@@ -45,7 +46,7 @@ class LoaderWorkers(StepsRule):
         return Finding(
             rule=self.name,
             severity="info",
-            step=measured[0].step,
+            step=int(measured["step"][0]),
             message=f"The DataLoader has num_workers={workers} on {cores:.3g} cores, and training "
             f"waits for it for {stake(lost, whole)}.",
             advice=f"Try num_workers={max(spare, 1)}.",

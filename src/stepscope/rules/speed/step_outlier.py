@@ -8,6 +8,7 @@ import numpy as np
 
 from stepscope.records import Finding, Loader, Record, StepTime
 from stepscope.rules.settings import Share
+from stepscope.rules.skimming import StepRows
 from stepscope.rules.speed.stretches import StepsRule, seconds_in
 from stepscope.rules.words import duration, stake
 
@@ -45,10 +46,10 @@ class StepOutlier(StepsRule):
             self._epochs.add(record.step)
         return super().observe(record)
 
-    def judge(self, stretch: list[StepTime]) -> Finding | None:
+    def judge(self, stretch: StepRows) -> Finding | None:
         # An inferred wait may hold a checkpoint, and a loader's first wait is for its workers.
-        is_excused = [step.data_is_inferred or step.step in self._epochs for step in stretch]
-        self._epochs = {step for step in self._epochs if step > stretch[-1].step}
+        is_excused = stretch["data_is_inferred"] | np.isin(stretch["step"], [*self._epochs])
+        self._epochs = {step for step in self._epochs if step > stretch["step"][-1]}
         phases = np.array([seconds_in(stretch, phase) for phase in _ADVICE])
         phases[0, is_excused] = np.median(phases[0])
         # Another rank may be saving a checkpoint. If it is simply slow, it says so itself.
@@ -62,8 +63,8 @@ class StepOutlier(StepsRule):
         if not len(slow) or lost < self.share * whole:
             return None
         excess = (phases[:, slow] - np.median(phases, axis=1, keepdims=True)).sum(axis=1)
-        phase, worst = [*_ADVICE][excess.argmax()], stretch[totals.argmax()].step
-        steps = [stretch[index].step for index in slow]
+        phase, worst = [*_ADVICE][excess.argmax()], stretch["step"][totals.argmax()]
+        steps = stretch["step"][slow].tolist()
         others = f", the slowest of {len(slow)} such steps" if len(slow) > 1 else ""
         is_habit = len(slow) >= _NO_ACCIDENT and lost >= _WORTH_A_WARNING
         return Finding(
