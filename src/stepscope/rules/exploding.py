@@ -4,8 +4,8 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, starmap
-from typing import Any, ClassVar, NamedTuple
+from itertools import starmap
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,29 +21,27 @@ _LEEWAY = 100
 _NEARLY = 0.999
 
 
-class _Point(NamedTuple):
-    step: int
-    size: float
-
-
 class _Growth:
     """Follows a size, against the largest that it had in its first ordinary points."""
 
     def __init__(self) -> None:
         self.start = 0.0
-        self.points: deque[_Point] = deque(maxlen=_MEMORY)
+        self._steps: deque[int] = deque(maxlen=_MEMORY)
+        self._sizes: deque[float] = deque(maxlen=_MEMORY)
         self._count = self._high_points = self._climbs = 0
         self._peak = 0.0
 
     def runs_away(self, step: int, size: float, factor: float) -> bool:
         """A spike falls from its peak. This makes one new peak after another, or stays up."""
-        self.points.append(_Point(step, size))
+        self._steps.append(step)
+        self._sizes.append(size)
         self._count += 1
         if self._leaps(size) and not size <= factor * self.start:
             self._high_points = max(self._high_points + 1, 2)
             return True
         if not math.isfinite(size):
-            self.points.pop()
+            self._steps.pop()
+            self._sizes.pop()
             return False
         is_early = self._count <= _START
         if size <= 3 * self.start or self._count <= 2 or not self.start:
@@ -71,29 +69,28 @@ class _Growth:
         """Follow rows of norms that stay within. At a low point it forgets all but the points."""
         low = int(np.flatnonzero(sizes < _NEARLY * 3 * self.start).max(initial=0))
         first = max(low - _MEMORY, 0)
-        points = zip(
-            steps[first:].tolist(), starmap(math.hypot, norms[first:].tolist()), strict=True
-        )
-        self.points.extend(map(_Point._make, islice(points, low - first)))
+        exact = list(starmap(math.hypot, norms[first:].tolist()))
+        self._steps.extend(steps[first:low].tolist())
+        self._sizes.extend(exact[: low - first])
         self._count += low
-        for step, size in points:
+        for step, size in zip(steps[low:].tolist(), exact[low - first :], strict=True):
             self.runs_away(step, size, factor)
 
     def _leaps(self, size: float) -> bool:
         """Twice in a row. A NaN that follows a leap is the next one."""
-        points = self.points
-        if len(points) < 3 or size <= _LEAP * (before := points[-2].size):
+        sizes = self._sizes
+        if len(sizes) < 3 or size <= _LEAP * (before := sizes[-2]):
             return False
-        return before > max(_LEAP * points[-3].size, self.start / 2) and points[-3].size > 0
+        return before > max(_LEAP * sizes[-3], self.start / 2) and sizes[-3] > 0
 
     def onset(self) -> tuple[int, float]:
         """The step from which it has been well above its level, and that level."""
-        points = list(self.points)
-        before = sorted(each.size for each in points[: -self._high_points] or points[:1])
+        sizes = list(self._sizes)
+        before = sorted(sizes[: -self._high_points] or sizes[:1])
         level = before[len(before) // 3]  # a slow climb has begun among them
-        while len(points) > 1 and points[-2].size > 2 * level:
-            points.pop()
-        return points[-1].step, level
+        while len(sizes) > 1 and sizes[-2] > 2 * level:
+            sizes.pop()
+        return self._steps[len(sizes) - 1], level
 
 
 @dataclass

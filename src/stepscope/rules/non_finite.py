@@ -51,7 +51,7 @@ class NonFiniteRule(SkimmingRule):
     def _skim(self, chunk: Chunk) -> Skimmed:
         if self._sightings or self._last_sightings or self._waiting or self._held_back:
             return None
-        arrays = [points.values for points in chunk.scalars]
+        arrays: list[Any] = [points.values for points in chunk.scalars]
         for block in chunk.updates:
             if block.skipped.any():
                 return None

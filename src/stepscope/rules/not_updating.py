@@ -158,7 +158,7 @@ class NotUpdating(SkimmingRule):
         before = [history.norm for history in group.histories]
         if None in before:
             return None
-        moved = block.weight_norms != np.vstack([before, block.weight_norms[:-1]])
+        moved = block.weight_norms != np.vstack([np.array(before), block.weight_norms[:-1]])
         optimizer_known = bool(block.ended_as("applied").all())
         if not optimizer_known and not (block.ended_as("unknown") & moved.any(1)).all():
             return None

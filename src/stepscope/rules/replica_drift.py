@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import chain, compress, islice
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -228,7 +228,7 @@ def _steps(run: StoredRun, parameters: tuple[Parameter, ...], ranks: list[int]) 
         gradients = np.stack([each.gradient_norms for each in taken], 1)
         flags = np.stack([each.flags for each in taken], 1)
         gradients[~np.isfinite(gradients)] = 0
-        is_finite = np.isfinite(weights).all((1, 2))  # the rest is for non_finite to tell
+        is_finite: Any = np.isfinite(weights).all((1, 2))  # the rest is for non_finite to tell
         yield from compress(map(_Step, part.tolist(), weights, gradients, flags), is_finite)
 
 
