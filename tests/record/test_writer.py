@@ -10,6 +10,7 @@ import time
 import pytest
 
 import stepscope
+from stepscope.errors import StorageError
 from stepscope.record import worker
 from stepscope.storage.segments import Stream
 from tests.helpers import log_all, not_measured, points, run_script, script_command, wait_until
@@ -103,6 +104,55 @@ def test_a_signal_handler_may_close_in_the_middle_of_logging(tmp_path):
     """
     assert run_script(code, tmp_path).stderr == ""
     assert stepscope.load(tmp_path).status == "finished"
+
+
+def test_a_signal_handler_that_closes_during_a_close_waits_for_the_records(tmp_path):
+    code = """
+        import os, signal, sys, stepscope
+        from stepscope.record.writer import Writer
+        recorder = stepscope.start(sys.argv[1], rules=[])
+        signal.signal(signal.SIGTERM, lambda *_: (recorder.close(), os._exit(0)))
+        Writer.close = lambda *_: signal.raise_signal(signal.SIGTERM)
+        recorder.log({"loss": 1})
+        recorder.close()
+    """
+    assert run_script(code, tmp_path).stderr == ""
+    assert (stepscope.load(tmp_path).status, points(tmp_path)) == ("finished", [(0, 1)])
+
+
+def test_a_signal_handler_that_closes_during_a_fork_does_not_hang():
+    code = """
+        import os, signal
+        os.register_at_fork(before=lambda: signal.raise_signal(signal.SIGTERM))
+        import stepscope
+        from stepscope.storage import mirror
+        mirror._RELEASE_TIMEOUT, os.environ["STEPSCOPE_CLOSE_TIMEOUT"] = 0.1, "0.1"
+        recorder = stepscope.start("memory://runs/a")
+        signal.signal(signal.SIGTERM, lambda *_: (recorder.close(), os._exit(7)))
+        os.fork()
+    """
+    assert run_script(code).returncode == 7
+
+
+def test_a_start_that_a_full_disk_refuses_hides_nothing(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    log_all(tmp_path, [5, 6])
+    monkeypatch.setattr(Stream, "write", refuse)
+    with pytest.raises(StorageError, match="no space left"):
+        stepscope.start(tmp_path)
+    assert (stepscope.load(tmp_path).status, points(tmp_path)) == ("finished", [(0, 5), (1, 6)])
+
+
+@pytest.mark.filterwarnings("ignore:.*could not be read")
+@pytest.mark.parametrize("damage", [(b'"first_step": 1', b'"first_step": 3'), (b"{", b"[")])
+def test_a_damaged_manifest_brings_back_no_abandoned_step(tmp_path, damage):
+    log_all(tmp_path, [5, 6, 7])
+    log_all(tmp_path, [8], step=1)
+    file = max(tmp_path.rglob("writer.json"))
+    file.write_bytes(file.read_bytes().replace(*damage))
+    assert points(tmp_path) == [(0, 5), (1, 8)]
 
 
 @pytest.mark.parametrize("recovers", [False, True])

@@ -41,7 +41,7 @@ class Recorder:
         self._watchers: dict[Callable[[Writer], Watcher], Watcher] = {}
         self._observer: Observer | None = None
         self._pid = os.getpid()
-        self._closed = self._has_complained = False
+        self._closed = self._is_closing = self._has_complained = False
         self._cancel_exit = lifetime.at_exit(self._close) if writer else lambda: None
 
     def watch(self, model: object, optimizer: object = None, *, scaler: object = None) -> None:
@@ -212,8 +212,11 @@ class Recorder:
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed:
+            # A signal handler that interrupts a close is about to end the process.
+            if self._is_closing and self._writer and self._pid == os.getpid():
+                self._writer.drain()
             return
-        self._closed = True
+        self._closed = self._is_closing = True
         self._cancel_exit()
         while self._watchers:
             self._watchers.popitem()[1].close()
@@ -221,6 +224,7 @@ class Recorder:
         if self._writer and self._pid == os.getpid():
             clean_exit = isinstance(error, SystemExit) and not error.code
             self._writer.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
+        self._is_closing = False
 
 
 def _records(step: int, wall_time: float, values: dict[str, _Value]) -> Iterator[Scalar | Media]:

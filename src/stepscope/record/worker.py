@@ -48,7 +48,7 @@ class Worker(Generic[T]):
         self._items: deque[T] = deque()
         self._size = 0
         self._requests = self._served = 0
-        self._stuck = self._stopping = self._is_urgent = self._is_late = False
+        self._stuck = self._stopping = self._is_urgent = self._is_late = self._is_over = False
         self._thread = threading.Thread(target=self._run, name="stepscope-writer", daemon=True)
         self._thread.start()
 
@@ -95,13 +95,13 @@ class Worker(Generic[T]):
             self._changed.notify_all()
             if threading.current_thread() is self._thread:  # a rule; the next round will do it
                 return False
-            if self._changed.wait_for(lambda: self._served >= request, TIMEOUT):
+            if self._changed.wait_for(lambda: self._served >= request or self._is_over, TIMEOUT):
                 return True
         notify(f"gave up waiting after {TIMEOUT:g} s: the disk is not answering for {self._place}.")
         return False
 
     def stop(self) -> None:
-        """Handle what is left, finish, and end the thread."""
+        """Handle what is left, finish, and end the thread. It may be called again meanwhile."""
         with self._lock:
             self._stopping = True
             # Waiting here lets go of the lock, however often an interrupted put() has taken it.
@@ -128,5 +128,5 @@ class Worker(Generic[T]):
             if stopping:
                 self._finish()
             with self._lock:
-                self._served, self._is_late = request, False
+                self._served, self._is_late, self._is_over = request, False, stopping
                 self._changed.notify_all()

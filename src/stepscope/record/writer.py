@@ -132,10 +132,14 @@ class Writer:
         self.profiler.close()
         if self._vote:
             self._vote.close()
+        self.drain()
+        self._actions.close()
+
+    def drain(self) -> None:
+        """The part of ``close`` that makes the records safe. It may interrupt itself."""
         self._tensors.close()
         self._worker.stop()
         self._outbox.close()
-        self._actions.close()
 
     def _catch_up(self) -> None:
         self._worker.catch_up()

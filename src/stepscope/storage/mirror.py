@@ -9,12 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from stepscope.errors import RefusedError, describe
 from stepscope.notices import notify
 from stepscope.storage import settings
 from stepscope.storage.local import LocalStore
 from stepscope.storage.outbox import MAX_MESSAGE, Outbox
+from stepscope.storage.parallel import within
 from stepscope.storage.retries import first_contact
 from stepscope.storage.segments import Segment, Stream
 from stepscope.storage.spool import Spool
@@ -27,6 +29,7 @@ MAX_RESEND = 3.2
 _STATUS_INTERVAL = 20.0
 _LONGEST_REST = 10.0
 _FILES_TURN = 10.0
+_RELEASE_TIMEOUT = 5.0
 _FIRST_BACK_OFF, _MAX_BACK_OFF, _CLOSING_BACK_OFF = 0.5, 30.0, 1.0
 
 
@@ -56,7 +59,9 @@ class MirroredOutbox(Outbox):
         self._failure: Exception | None = None
         self._is_sealed = False
         self._lock = threading.Lock()
-        self._wake, self._closing, self._given_up = (threading.Event() for _ in range(3))
+        self._closing, self._given_up = threading.Event(), threading.Event()
+        # An event would deadlock if a signal handler closed while a flush was setting it.
+        self._wake: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="stepscope-mirror", daemon=True)
 
     def put(self, path: str, *chunks: bytes | memoryview) -> None:
@@ -87,7 +92,7 @@ class MirroredOutbox(Outbox):
 
     def flush(self) -> None:
         super().flush()
-        self._wake.set()
+        self._wake.put(None)
 
     def seal(self) -> None:
         super().seal()
@@ -95,14 +100,16 @@ class MirroredOutbox(Outbox):
 
     def close(self) -> None:
         self._closing.set()
-        self._wake.set()
+        self._wake.put(None)
         try:
             self._thread.join(self._close_timeout)
         finally:
             if self._thread.is_alive():
                 self._given_up.set()
                 self._report_what_is_left()
-                self._spool.release()
+                # filelock waits for a fork to end, which a signal handler may have interrupted.
+                with suppress(TimeoutError, RuntimeError):  # at exit, no thread can start
+                    within(_RELEASE_TIMEOUT, self._spool.release)
 
     def _run(self) -> None:
         back_off = 0.0
@@ -114,12 +121,15 @@ class MirroredOutbox(Outbox):
                     self._given_up.wait(min(pause, _CLOSING_BACK_OFF))
             else:
                 self._wait_for_next_upload()
-            self._wake.clear()
+            while not self._wake.empty():
+                self._wake.get()
             last = self._closing.is_set()
             try:
                 while not self._deliver():
                     pass
             except Exception as error:
+                if self._given_up.is_set():  # close() is telling of the failure before this one
+                    return
                 back_off = min(max(2 * back_off, _FIRST_BACK_OFF), _MAX_BACK_OFF)
                 self._failed(error, is_second=back_off == 2 * _FIRST_BACK_OFF)
                 continue
@@ -130,7 +140,7 @@ class MirroredOutbox(Outbox):
                 self._spool.remove()
                 return
             if self._closing.is_set():
-                self._wake.set()
+                self._wake.put(None)
             else:
                 self._listen()
 
@@ -147,7 +157,8 @@ class MirroredOutbox(Outbox):
         # Every few uploads make an object, so flushing at each step must not set the pace.
         rest = min(age / 100, _LONGEST_REST, interval)
         self._closing.wait(rest)
-        self._wake.wait(interval - rest)
+        with suppress(Empty):
+            self._wake.get(timeout=interval - rest)
 
     def _failed(self, error: Exception, *, is_second: bool) -> None:
         """A refusal will not heal, so it is told at once. One blink is not worth a line."""

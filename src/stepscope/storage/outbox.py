@@ -23,6 +23,7 @@ class Outbox:
     def __init__(self, uri: str, root: Path) -> None:
         self.uri, self.root = uri, root
         self.streams: list[Stream] = []
+        self._status_files: set[Path] = set()
 
     def stream(self, name: Callable[[int], str], header: Callable[[], bytes] = bytes) -> Stream:
         self.streams.append(Stream(self.root, name, header))
@@ -52,7 +53,7 @@ class Outbox:
 
         A ``routine`` change is only a sign of life, which need not travel at once.
         """
-        target = self.root / path
+        self._status_files.add(target := self.root / path)
         try:
             _replace(target, data + b" " * _SLACK)
         except OSError:
@@ -74,7 +75,16 @@ class Outbox:
 
     def start(self) -> None:
         """Write the first files. Raises if they cannot reach their place."""
-        self.write()
+        try:
+            self.write()
+        except OSError:
+            # Left behind, they would count as an attempt, and hide the steps of the one before.
+            self.seal()
+            segments = (self.root / each.path for s in self.streams for each in s.segments)
+            for file in *self._status_files, *segments:
+                with suppress(OSError):
+                    file.unlink()
+            raise
 
     def flush(self) -> None:
         for stream in self.streams:
