@@ -59,7 +59,7 @@ class Verdict:
             return
         self._intact = stored, shown, tensors
         self._require("damaged" not in notes, f"there is damage, and nothing was flipped: {notes}")
-        self._judge_status(run.status)
+        self._judge_ending(run.status, stored, notes)
         for number, record in enumerate(self._records):
             self._judge_first_step(number, stored)
             for journal in record.journals:
@@ -107,18 +107,14 @@ class Verdict:
     def _promised(self, record, journal):
         """How many of a process's first steps. A disk that fills is like a kill at that moment."""
         if journal is not record.job:
-            # A child begins as `start` does, so it may be refused for want of a disk or a store.
-            is_stormy = record.attempt.weather != "calm" or any(
-                each.kind == "weather" for each in record.attempt.events
-            )
-            return 0 if record.job.filled_at or is_stormy else journal.safe
+            return 0 if record.job.filled_at else journal.safe  # it may have had no room to begin
         end = min(filter(None, (journal.died_at, journal.filled_at)), default=0)
         times = journal.times[: journal.logged]
         return max(journal.safe, sum(each < end - KILL_COSTS - self._slack for each in times))
 
     def _judge_restarts(self, number, journal, stored, shown, tensors):
-        """An attempt that never came back from ``start`` may have left its mark, or not."""
-        later = self._records[number + 1 :]
+        """An attempt that was killed in ``start`` may have left its mark. A refused one has not."""
+        later = [each for each in self._records[number + 1 :] if not each.job.was_refused]
         surely = min((e.job.first_step for e in later if e.job.has_started), default=math.inf)
         maybe = min((self._lowest_start(each, stored) for each in later), default=math.inf)
         record = self._records[number]
@@ -148,7 +144,8 @@ class Verdict:
         high = low
         if record.restart.get("resume"):
             low = self._step_after(number, stored)
-            high = max((e.job.first_step + e.job.begun for e in self._records[:number]), default=0)
+            earlier = (each for record in self._records[:number] for each in record.journals)
+            high = max((each.first_step + each.begun for each in earlier), default=0)
         self._require(low <= first <= high, f"attempt {number} began at {first}, not {low}-{high}")
 
     def _step_after(self, number, stored):
@@ -159,16 +156,18 @@ class Verdict:
             if job.has_started:
                 kept = sum(author == job.number for author, _ in stored)
                 after = job.first_step + kept if kept else min(after, job.first_step)
-            elif not record.restart.get("resume"):
+            elif not (job.was_refused or record.restart.get("resume")):
                 after = min(after, record.restart.get("step", 0))
         return after
 
-    def _judge_status(self, status):
+    def _judge_ending(self, status, stored, notes):
         last = self._records[-1]
         self._require(status != "running", "the run is still running")
         if last.job.has_closed and not last.job.died_at:
             wanted = "failed" if last.attempt.ending == "exception" else "finished"
             self._require(status == wanted, f"the run is {status}, and should be {wanted}")
+            is_whole = (last.job.number, last.job.logged - 1) in stored
+            self._require(is_whole or "no space" in notes, "check is silent about a full disk")
 
     def _judge_damage(self, flipped, stored, shown, tensors, notes):
         """A flip costs one record: a point, a tensor, or a batch of the index of tensors."""
@@ -179,6 +178,9 @@ class Verdict:
         self.counts["points lost to flips"] += len(lost)
         self._require(len(lost) <= flips["tfevents"], f"flips in {names} cost {len(lost)} points")
         self._require(not lost or "damaged" in notes, "check is silent about a damaged point")
+        jobs = (each.job for each in self._records)
+        if "writer.json" in names and not all(job.has_started or job.was_refused for job in jobs):
+            return  # the manifest of one that was killed in `start` may be its only record
         self._require(shown == was_shown - lost, f"flips in {names} changed what a restart hides")
         if not any(name.startswith("tables-") for name in names):
             cost = len(had_tensors ^ tensors)

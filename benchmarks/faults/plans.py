@@ -52,7 +52,10 @@ def _attempt(rng, is_remote):
     def spell(kind, bad, good):
         """Half of them last to the attempt's end."""
         first = rng.randrange(steps)
-        return [Event(first, kind, bad), Event(rng.randint(first + 1, 2 * steps - first), kind, good)]
+        return [
+            Event(first, kind, bad),
+            Event(rng.randint(first + 1, 2 * steps - first), kind, good),
+        ]
 
     events = [Event(rng.randrange(steps), "flush") for _ in range(rng.randint(0, 6))]
     events += [

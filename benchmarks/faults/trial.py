@@ -1,5 +1,6 @@
 """One trial: attempts at a run, the blows that end them, a last delivery and flipped bytes."""
 
+import faulthandler
 import os
 import random
 import re
@@ -58,7 +59,10 @@ def run(seed, folder, slack):
     if flipped := _flip(files, plan.flips, rng):
         os.environ["STEPSCOPE_CACHE_MB"] = "0"
         verdict.judge(uri, flipped)
-    for trace, last_line in _TRACEBACK.findall((folder / "stderr").read_text()):
+    errors = (folder / "stderr").read_text()
+    if any(each.has_hung for each in records):
+        verdict.broken.append(f"its threads were here:\n{errors}")
+    for trace, last_line in _TRACEBACK.findall(errors):
         if not last_line.startswith("SystemExit"):  # the job's own, if it falls in a fork's hooks
             verdict.broken.append(f"{last_line} was raised:\n{trace}")
     counts = verdict.counts + _faults(plan, records) + Counter({"flipped bytes": len(flipped)})
@@ -81,6 +85,7 @@ def _attempt(attempt, uri, restart, disk, curtain, numbers):
 
     def train():
         os.setpgid(0, 0)
+        faulthandler.register(signal.SIGUSR1)
         os.close(curtain[1])
         Job(attempt, journal, children, disk, curtain[0], is_working).run(uri, restart)
 
@@ -91,6 +96,8 @@ def _attempt(attempt, uri, restart, disk, curtain, numbers):
         journal.died_at = time.monotonic()
         os.kill(pid, blow)  # it has not been waited for, so the id is still its own
     if has_hung := not _ends_within(all_ended, HUNG_AFTER):
+        os.killpg(pid, signal.SIGUSR1)
+        time.sleep(1)
         os.killpg(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
     os.close(all_ended)
