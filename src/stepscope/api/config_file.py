@@ -31,8 +31,7 @@ def read(path: Path) -> dict[str, Any]:
     """The file's ``rules`` table."""
     try:
         data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8-sig"))
+        text = re.sub(r"\r\n?", "\n", as_text(data))
         tables = tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {reason(error)}.") from None
@@ -47,6 +46,12 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(rules, dict):
         raise ConfigError(f"{path}: rules must be a table, with lines such as loss_spike = false.")
     return rules
+
+
+def as_text(data: bytes, errors: str = "strict") -> str:
+    """A file that a person saved: UTF-8, or the UTF-16 that PowerShell writes."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_wide else "utf-8-sig", errors)
 
 
 def _quote(text: str, error: tomllib.TOMLDecodeError) -> str:
