@@ -11,11 +11,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.formats.updates import UpdateBlock
 from stepscope.records import Finding, Flag, Parameter, Record, Severity, TensorStats, Update
 from stepscope.rules.base import not_measured
 from stepscope.rules.layers import common_layer, lineage
 from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
+from stepscope.rules.stored import Updates
 
 _SHORTEST_RUN = 5
 _MAX_FINDINGS = 6
@@ -150,7 +150,7 @@ class NotUpdating(SkimmingRule):
                 history.has_learnt |= moved and not history.cause
         return ()
 
-    def _unchanging(self, block: UpdateBlock) -> list[bool] | None:
+    def _unchanging(self, block: Updates) -> list[bool] | None:
         """Whether each parameter moved, if all go on as they were and none is yet to be told of."""
         group = self._groups.get(block.parameters)
         if not group or (block.flags & Flag.SHARD).any() or not block.gradient_norms.any(1).all():

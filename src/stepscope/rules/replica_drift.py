@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import chain, compress, islice
@@ -12,13 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.formats.updates import UpdateBlock
 from stepscope.records import Finding, Flag, Parameter
 from stepscope.rules.base import Rule, not_measured
 from stepscope.rules.duplicate_data import fed_alike
 from stepscope.rules.replicas import ROUNDING, relative_gap
 from stepscope.rules.settings import Regex
-from stepscope.rules.stored import StoredRun
+from stepscope.rules.stored import StoredRun, Updates
 
 Norms = NDArray[np.float32]
 
@@ -232,9 +231,9 @@ def _steps(run: StoredRun, parameters: tuple[Parameter, ...], ranks: list[int]) 
         yield from compress(map(_Step, part.tolist(), weights, gradients, flags), is_finite)
 
 
-def _last_of_each_step(blocks: list[UpdateBlock], parameters: tuple[Parameter, ...]) -> UpdateBlock:
+def _last_of_each_step(blocks: Sequence[Updates], parameters: tuple[Parameter, ...]) -> Updates:
     own = [block for block in blocks if block.parameters == parameters]
-    block = UpdateBlock.join(own) if own[1:] else own[0]
+    block = own[0].join(own) if own[1:] else own[0]
     if (np.diff(block.steps) > 0).all():
         return block
     _, from_end = np.unique(block.steps[::-1], return_index=True)

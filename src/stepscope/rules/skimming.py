@@ -1,6 +1,6 @@
 """Passing quickly over the long parts of a stored run in which nothing happens."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import repeat
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.formats.updates import UpdateBlock
 from stepscope.records import Finding, Record, Scalar, StepTime, Update
 from stepscope.rules.base import Rule
+from stepscope.rules.stored import Updates
 
 CHUNKED = (Scalar, Update, StepTime)
 """The records that come at every step."""
@@ -41,7 +41,7 @@ class Chunk:
     """Records in a row, as arrays. Each tag and each set of parameters has been seen before."""
 
     scalars: list[Points]
-    updates: list[UpdateBlock]
+    updates: Sequence[Updates]
     """No two begin with the same parameter. The last one holds the last update."""
     step_times: StepRows
     kinds: frozenset[type]

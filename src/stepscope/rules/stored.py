@@ -1,13 +1,12 @@
 """What ``Rule.review`` is shown. Nothing is read until a rule asks for it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.formats.updates import UpdateBlock
-from stepscope.records import Mode
+from stepscope.records import Mode, Outcome, Parameter, Update
 
 R = TypeVar("R")
 
@@ -33,6 +32,30 @@ class StepTimes(NamedTuple):
     is_steady: NDArray[np.bool_]
 
 
+class Updates(Protocol):
+    """``Update`` records of the same parameters as arrays, with a row for each."""
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]: ...
+    @property
+    def steps(self) -> NDArray[np.int64]: ...
+    @property
+    def wall_times(self) -> NDArray[np.float64]: ...
+    @property
+    def weight_norms(self) -> NDArray[np.float32]: ...
+    @property
+    def gradient_norms(self) -> NDArray[np.float32]: ...
+    @property
+    def flags(self) -> NDArray[np.uint8]: ...
+    @property
+    def skipped(self) -> NDArray[np.bool_]: ...
+    @classmethod
+    def join(cls, blocks: Sequence[Self]) -> Self: ...
+    def ended_as(self, outcome: Outcome) -> NDArray[np.bool_]: ...
+    def take(self, rows: NDArray[Any]) -> Self: ...
+    def last(self) -> Update: ...
+
+
 class StoredRun(Protocol):
     @property
     def ranks(self) -> Sequence[int]:
@@ -44,7 +67,7 @@ class StoredRun(Protocol):
     def records(self, kind: type[R], rank: int | None = None) -> Iterator[R]:
         """One rank's own records of a type, or by default the lowest's with shards made whole."""
 
-    def update_blocks(self, rank: int) -> list[UpdateBlock]:
+    def update_blocks(self, rank: int) -> Sequence[Updates]:
         """One rank's own ``Update`` records as arrays, writer by writer."""
 
     def step_times(self) -> dict[int, StepTimes]:
