@@ -65,6 +65,8 @@ bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.traces
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.dashboard
 	.ci/isolated $(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.diagnosis --set held_out --seeds 11 12 13

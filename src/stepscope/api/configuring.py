@@ -59,7 +59,9 @@ def resolve_rules(rules: Rules | None, reading: Store | None = None) -> RuleSet:
     """Check a user's ``rules`` argument. ``reading`` is the logdir that they are to judge."""
     if isinstance(rules, Mapping | None):
         path = config_file.find(reading)
-    elif isinstance(rules, os.PathLike) or (isinstance(rules, str) and rules.endswith(".toml")):
+    elif isinstance(rules, os.PathLike) or (
+        isinstance(rules, str) and rules[-5:].lower() == ".toml"
+    ):
         path = Path(rules).expanduser()
     else:
         return _exactly(rules)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from stepscope.api.config_file import as_text
+
 _SECRETS = [
     ".env", ".env.*", "*.env", ".envrc", ".netrc", ".npmrc", ".pypirc", ".git-credentials",
     ".aws/", ".azure/", ".docker/", ".gnupg/", ".kube/", ".oci/", ".ssh/",
@@ -52,7 +54,7 @@ def _is_secret(link: Path) -> bool:
 
 def _rules_in(folder: Path) -> _Rules:
     files = [folder / ".git" / "info" / "exclude", folder / ".gitignore"]
-    texts = (each.read_text("utf-8-sig", "replace") for each in files if each.is_file())
+    texts = (as_text(each.read_bytes(), "replace") for each in files if each.is_file())
     return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
 
 

@@ -146,6 +146,8 @@ class RunContents:
         return list(chain.from_iterable(map(compress, parts.values(), masks)))
 
     def tables(self, history: History = "latest") -> list[Tables]:
+        if any(each.attempt and not each.manifest for each in self.sources):
+            self._read("events")  # only they can still say where that attempt began
         sources = self._read("tables")
         return [Tables(source, sources, history) for source in sources]
 

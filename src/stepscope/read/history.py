@@ -20,9 +20,15 @@ def require_history(history: str) -> None:
 
 def cutoff(source: Source, sources: Sequence[Source], history: History = "latest") -> float:
     """The step from which later attempts supersede what ``source`` wrote."""
-    later = (other.manifest for other in sources if _is_later_attempt(other, source))
-    first = min((manifest.first_step for manifest in later if manifest), default=math.inf)
-    return math.inf if history == "all" else first
+    later = (_first_step(other) for other in sources if _is_later_attempt(other, source))
+    return math.inf if history == "all" else min(later, default=math.inf)
+
+
+def _first_step(source: Source) -> float:
+    """The events say it too, and unlike the manifest they have checksums."""
+    if source.restart_step is not None and (source.manifest or source.damage()):
+        return source.restart_step
+    return source.manifest.first_step if source.manifest else math.inf
 
 
 def last_step(sources: Sequence[Source]) -> int | None:

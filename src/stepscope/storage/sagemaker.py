@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepscope.errors import NotFoundError, RefusedError
+from stepscope.errors import NotFoundError, RefusedError, describe
+from stepscope.notices import notify
 from stepscope.storage.aws import Aws
 
 JOB_NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
@@ -73,6 +74,8 @@ def container_run() -> Path | None:
     try:
         wanted = json.loads((config / "tensorboardoutputconfig.json").read_bytes()).get("LocalPath")
         return Path(wanted) if wanted else root / "output" / "tensorboard"
-    except (OSError, ValueError, AttributeError):
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        if not isinstance(error, OSError):
+            notify(f"ignoring {config / 'tensorboardoutputconfig.json'}: {describe(error)}")
         is_training = os.path.isfile(config / "resourceconfig.json")  # noqa: PTH113 (never raises)
         return root / "output" / "data" / "run" if is_training else None

@@ -1,6 +1,7 @@
 """What every configuration class can do, given its ``to_json_dict`` and ``from_dict``."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
@@ -43,6 +44,6 @@ def as_bool(what: str, value: Any) -> bool:
 
 
 def as_int(value: Any) -> Any:
-    """Text that is a whole number, as one. Anything else is left for its user to refuse."""
-    is_number = isinstance(value, str) and value.strip().removeprefix("-").isdecimal()
-    return int(value) if is_number else value
+    """A whole number as text or with a point, as one. All else is left for its user to refuse."""
+    whole = isinstance(value, str | float) and re.fullmatch(r"\s*(-?\d+)(\.0*)?\s*", str(value))
+    return int(whole[1]) if whole else value
