@@ -52,6 +52,8 @@ def samples(count=200, changes=lambda index: {}, gpus=1):
         lambda step: {"data": 20.0 if step % 20 == 0 else 0.001, "data_is_inferred": True},
         lambda step: {"backward": 20.06, "backward_wait": 20.0} if step % 20 == 0 else {},
         lambda step: {"forward": 0.05 + step % 7 * 0.1},
+        lambda step: {"forward": 0.6} if step > 140 else {},
+        lambda step: {"data": 0.05, "evaluation": 0.5},
         lambda step: dict.fromkeys(USUAL, 0.0005) | {"data": 0.002},
     ],
     ids=[
@@ -62,6 +64,8 @@ def samples(count=200, changes=lambda index: {}, gpus=1):
         "unseen-loader",
         "peer-saves",
         "varied",
+        "a new stage",
+        "a teacher",
         "tiny",
     ],
 )
@@ -95,7 +99,9 @@ def test_workers_are_set_against_cores(workers, cores, is_odd):
     assert [each.rule for each in found] == ["loader_workers"] * is_odd
 
 
-@pytest.mark.parametrize(("slow", "severity"), [([50], "info"), ([50, 90, 170], "warning")])
+@pytest.mark.parametrize(
+    ("slow", "severity"), [([50], "info"), ([50, 90, 170], "warning"), ([50, 100, 150], "info")]
+)
 def test_outliers_are_named_with_their_phase_and_cost(slow, severity):
     (found,) = judged(steps(changes=lambda step: {"forward": 5.03} if step in slow else {}))
     assert (found.rule, found.severity, found.step) == ("step_outlier", severity, 50)

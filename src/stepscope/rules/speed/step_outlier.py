@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from stepscope.records import Finding, Loader, Record, StepTime
 from stepscope.rules.settings import Share
@@ -20,6 +22,7 @@ _ADVICE = {
     "optimizer": "Look for work that the optimizer does only now and then.",
 }
 _SHORTEST = 0.1
+_NEIGHBOURS = 10
 _WORTH_A_WARNING, _NO_ACCIDENT = 1.0, 3
 _MAD_TO_DEVIATION = 1.4826
 
@@ -31,7 +34,7 @@ class StepOutlier(StepsRule):
     name: ClassVar[str] = "step_outlier"
     observes = (StepTime, Loader)
     factor: float = 2.0
-    """How many times the median step an outlier takes, at the least."""
+    """How many times the median of its neighbours an outlier takes, at the least."""
     deviations: float = 5.0
     """And how far beyond it, in robust deviations, for jobs whose batches vary in size."""
     share: Share = 0.1
@@ -55,24 +58,33 @@ class StepOutlier(StepsRule):
         # Another rank may be saving a checkpoint. If it is simply slow, it says so itself.
         phases[1:3] -= [seconds_in(stretch, each) for each in ("forward_wait", "backward_wait")]
         totals = phases.sum(axis=0)
-        usual = float(np.median(totals))
+        usual = _rolling_median(totals)
         spread = _MAD_TO_DEVIATION * float(np.median(abs(totals - usual)))
-        bar = usual + max((self.factor - 1) * usual, self.deviations * spread, _SHORTEST)
-        slow = np.flatnonzero(totals > bar)
-        lost, whole = float((totals[slow] - usual).sum()), float(totals.sum())
+        margin = np.maximum((self.factor - 1) * usual, max(self.deviations * spread, _SHORTEST))
+        slow = np.flatnonzero(totals > usual + margin)
+        lost, whole = float((totals - usual)[slow].sum()), float(totals.sum())
         if not len(slow) or lost < self.share * whole:
             return None
         excess = (phases[:, slow] - np.median(phases, axis=1, keepdims=True)).sum(axis=1)
-        phase, worst = [*_ADVICE][excess.argmax()], stretch["step"][totals.argmax()]
+        phase, worst = [*_ADVICE][excess.argmax()], slow[totals[slow].argmax()]
         steps = stretch["step"][slow].tolist()
         others = f", the slowest of {len(slow)} such steps" if len(slow) > 1 else ""
-        is_habit = len(slow) >= _NO_ACCIDENT and lost >= _WORTH_A_WARNING
+        # Extra work at a fixed interval, such as a lazy penalty, is there by design.
+        is_planned = phase != "data" and len(set(np.diff(steps))) == 1
+        is_habit = len(slow) >= _NO_ACCIDENT and lost >= _WORTH_A_WARNING and not is_planned
         return Finding(
             rule=self.name,
             severity="warning" if is_habit else "info",
             step=steps[0],
-            message=f"Step {worst} took {duration(totals.max())} where {duration(usual)} is usual"
-            f"{others}. That cost {stake(lost, whole)}, mostly in the {phase} phase.",
+            message=f"Step {stretch['step'][worst]} took {duration(totals[worst])} where "
+            f"{duration(usual[worst])} is usual{others}. That cost {stake(lost, whole)}, mostly "
+            f"in the {phase} phase.",
             advice=_ADVICE[phase],
             evidence={"seconds": lost, "share": lost / whole, "cause": phase, "steps": steps[:20]},
         )
+
+
+def _rolling_median(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """So that a lasting change of pace, as when images grow, is the new usual."""
+    windows = sliding_window_view(np.pad(values, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1)
+    return np.sort(windows)[:, _NEIGHBOURS]

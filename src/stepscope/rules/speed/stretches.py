@@ -131,6 +131,6 @@ def waits_for_data(steps: StepRows) -> tuple[float, float]:
     data = seconds_in(steps, "data")
     if (is_inferred := steps["data_is_inferred"]).any():
         data[is_inferred] = np.median(data[is_inferred])
-    other = len(steps) * np.median(seconds_in(steps, "other"))
+    other = len(steps) * np.median(seconds_in(steps, "evaluation", "other"))
     work = seconds_in(steps, "forward", "backward", "optimizer").sum()
     return float(data.sum()), float(data.sum() + work + other)
