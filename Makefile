@@ -14,6 +14,7 @@ NEWEST := $(VENV)/newest
 QUICK := --numprocesses 2 -m "not ($(HEAVY) or cloud)"
 CORE := $(addprefix tests/,api charts cli formats media read record server storage test_package.py)
 CORE_TOOLS := hypothesis pytest pytest-xdist safetensors
+NEED_CHROMIUM := .ci/need chromium "$$CHROMIUM" chromium chromium-browser google-chrome
 NEED_MNIST := test -d /usr/share/datasets/fashion-mnist || .ci/need dataset-fashion-mnist
 WEB := $(VENV)/web
 WEB_BIN := $(WEB)/node_modules/.bin
@@ -29,12 +30,13 @@ test: $(VENV)/.dev
 test-all: test test-heavy test-cloud test-frameworks test-versions
 
 test-heavy: $(VENV)/.all
-	@.ci/need chromium "$$CHROMIUM" chromium chromium-browser google-chrome
+	@$(NEED_CHROMIUM)
 	@$(NEED_MNIST)
-	$(PYTEST) -m "$(HEAVY)" $(ARGS)
+	$(PYTEST) -m "($(HEAVY)) and not cloud" $(ARGS)
 
 test-cloud: $(VENV)/.all $(VENV)/.azurite $(FRAMEWORKS)/.all
 	@.ci/need iproute2 ip
+	@$(NEED_CHROMIUM)
 	@$(NEED_MNIST)
 	.ci/isolated $(PYTEST) --dist loadgroup -m cloud $(ARGS)
 
