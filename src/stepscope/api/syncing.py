@@ -61,9 +61,11 @@ class Sync:
 
     @contextmanager
     def _progress_bar(self) -> Iterator[None]:
+        if sys.stderr is None or not sys.stderr.isatty():
+            yield
+            return
         columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn())
-        shown = sys.stderr is not None and sys.stderr.isatty()
-        with Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
+        with Progress(*columns, console=Console(stderr=True)) as bar:
             task = bar.add_task("", total=None)
             self._on_progress = lambda: bar.update(task, completed=self.bytes, total=self._planned)
             yield
