@@ -3,6 +3,7 @@
 It has no hooks, so two of its classes' methods are wrapped for as long as anyone listens.
 """
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, Protocol
@@ -37,29 +38,29 @@ def stop_listening(listener: Listener) -> None:
 
 
 def _timed(method: Callable[[Any], Any], *, starts: bool) -> Callable[[Any], Any]:
+    began, ended = _began, _ended
+    # A compiled function may fetch its own batches. Any optimizer has loaded the compiler.
+    if "torch._dynamo" in sys.modules:
+        began, ended = torch.compiler.disable(began), torch.compiler.disable(ended)
+
     @wraps(method)
     def timed(self: Any) -> Any:
         gave_batch = False
-        _began(self if starts else None)
+        began(self if starts else None)
         try:
             result, gave_batch = method(self), True
             return result
         finally:
-            _ended(gave_batch)
+            ended(gave_batch)
 
     return timed
 
 
-# A compiled function may fetch its own batches.
-
-
-@torch.compiler.disable
 def _began(starting: "DataLoader[Any] | None") -> None:
     for listener in tuple(_listeners):
         listener.fetch_began(starting)
 
 
-@torch.compiler.disable
 def _ended(gave_batch: bool) -> None:
     for listener in tuple(_listeners):
         listener.fetch_ended(gave_batch=gave_batch)
