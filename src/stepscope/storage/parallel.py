@@ -1,7 +1,8 @@
 """Waiting for several requests at once."""
 
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,6 +10,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 WIDTH = 8
+
+_NOTICEABLE = 0.001
 
 
 def in_parallel(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -25,6 +28,17 @@ def in_parallel(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(results)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_parallel_if_slow(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """In turn, until that is mostly waiting. On a fast disk, threads double the work."""
+    results: list[R] = []
+    began, used = time.monotonic(), time.thread_time()
+    for item in items:
+        if time.monotonic() - began > 2 * (time.thread_time() - used) + _NOTICEABLE:
+            return results + in_parallel(action, items[len(results) :])
+        results.append(action(item))
+    return results
 
 
 def within(seconds: float, action: Callable[[], R]) -> R:
