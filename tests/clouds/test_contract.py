@@ -85,6 +85,14 @@ def test_names_are_data_and_never_patterns(uri):
     assert [points(f"{uri}/{name}") for name in names] == [[(0, n)] for n in range(4)]
 
 
+def test_a_file_that_ends_like_a_line_keeps_its_last_bytes(uri):
+    """One checksum in 256 ends in a carriage return."""
+    store, files = open_store(uri), [b"a\r", b"a\n", b"a\r\n", b"\n"]
+    for number, data in enumerate(files):
+        store.write(str(number), [data])
+    assert [store.read(str(number)) for number in range(len(files))] == files
+
+
 def test_a_doubled_slash_finds_the_logs_under_either_spelling(service, uri):
     plain = [f"{uri}/{n}" for n in range(2)]
     doubled = [each.replace(service.uri, f"{service.uri}/") for each in plain]

@@ -128,6 +128,12 @@ class Gcs(Bucket):
         request = retry_request(retries=_ATTEMPTS)(type(self._fs)._request.__wrapped__)
         self._fs._request = MethodType(request, self._fs)
 
+    def _write_whole(self, path: str, data: bytes) -> None:
+        # gcsfs puts a bare LF before a multipart boundary, so a last CR can be taken for part of it.
+        # A chunk no larger than the data makes the upload a resumable one, which has no boundary.
+        resumable = {"chunksize": len(data)} if data[-1:] == b"\r" else {}
+        self._fs.pipe_file(path, data, **resumable)
+
     def _page(self, prefix: str, delimiter: str | None, token: str | None) -> Page:
         options = _given(prefix=prefix, delimiter=delimiter, pageToken=token, maxResults=_PAGE)
         reply = self._fs.call("GET", "b/{}/o", self._bucket, json_out=True, **options)

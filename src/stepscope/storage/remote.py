@@ -47,7 +47,7 @@ class RemoteStore:
         with self._explained(f"write to {self.uri}"):
             self._make_folder(f"{self._root}/{path}".rpartition("/")[0])
             if second is None:
-                self._fs.pipe_file(f"{self._root}/{path}", first)
+                self._write_whole(f"{self._root}/{path}", first)
             else:
                 self._write_in_parts(f"{self._root}/{path}", chain([first, second], chunks))
 
@@ -65,6 +65,9 @@ class RemoteStore:
 
     def _make_folder(self, folder: str) -> None:
         self._fs.makedirs(folder, exist_ok=True)
+
+    def _write_whole(self, path: str, data: bytes) -> None:
+        self._fs.pipe_file(path, data)
 
     def _write_in_parts(self, path: str, chunks: Iterator[bytes]) -> None:
         file = self._fs.open(path, "wb")
