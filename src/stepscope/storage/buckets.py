@@ -129,7 +129,7 @@ class Gcs(Bucket):
         self._fs._request = MethodType(request, self._fs)
 
     def _write_whole(self, path: str, data: bytes) -> None:
-        # gcsfs puts a bare LF before a multipart boundary, so a last CR can be taken for part of it.
+        # gcsfs puts a bare LF before a multipart boundary, which can then swallow a last CR.
         # A chunk no larger than the data makes the upload a resumable one, which has no boundary.
         resumable = {"chunksize": len(data)} if data[-1:] == b"\r" else {}
         self._fs.pipe_file(path, data, **resumable)
