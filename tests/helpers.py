@@ -70,6 +70,13 @@ def remote_points(uri, tag="loss"):
         return []
 
 
+def edit_manifest(run, **changes):
+    (path,) = run.glob("stepscope/*/writer.json")
+    fields = json.loads(path.read_text()) | changes
+    del fields["checksum"]
+    path.write_text(json.dumps(fields))
+
+
 def problems(path):
     """The warnings and worse. The rules must have said the same while the job ran."""
     checked = [f for f in stepscope.check(path) if f.rule != "not_measured"]

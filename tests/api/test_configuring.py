@@ -1,4 +1,3 @@
-import json
 import math
 import sys
 import threading
@@ -13,7 +12,7 @@ from stepscope import Rule
 from stepscope.api.configuring import built_in, resolve_rules
 from stepscope.rules import LossSpike, NotUpdating, default_rules
 from stepscope.rules.settings import Share, changed_settings, configured
-from tests.helpers import cli, get, log_all, not_measured, serving
+from tests.helpers import cli, edit_manifest, get, log_all, not_measured, serving
 
 SPIKE = [1 + 0.01 * math.sin(step) for step in range(40)] + [5, 1, 1]
 OWN_RULE = """
@@ -169,9 +168,7 @@ def test_nothing_is_loaded_from_the_logdir(monkeypatch, capsys):
     log_all("run", SPIKE)
     Path("run/own_rules.py").write_text(OWN_RULE)
     Path("run/stepscope.toml").write_text("[rules]\nloss_spike = false\n'own_rules:Above' = true")
-    (manifest,) = Path("run").rglob("writer.json")
-    noted = json.loads(manifest.read_text()) | {"rules": {"own_rules:Above": {}}}
-    manifest.write_text(json.dumps(noted))
+    edit_manifest(Path("run"), rules={"own_rules:Above": {}})
     assert warnings() == [("loss_spike", 40)]
     monkeypatch.chdir("run")
     assert warnings(".") == [("loss_spike", 40)]

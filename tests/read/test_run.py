@@ -6,12 +6,7 @@ import pytest
 
 import stepscope
 from stepscope.read import tail
-from tests.helpers import log_all, mlp, not_measured, points, train, wait_until
-
-
-def edit_manifest(run, **changes):
-    (path,) = run.glob("stepscope/*/writer.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+from tests.helpers import edit_manifest, log_all, mlp, not_measured, points, train, wait_until
 
 
 def flip_middle_byte(path):

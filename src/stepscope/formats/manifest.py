@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
+
+from google_crc32c import value as crc32c
 
 from stepscope.errors import FormatError, NewerFormatError
 from stepscope.records import Gap
@@ -11,6 +14,8 @@ from stepscope.records import Gap
 FORMAT_VERSION = 1
 
 WriterStatus = Literal["running", "finished", "failed"]
+
+_CHECKSUM = re.compile(rb', "checksum": "([0-9a-f]{8})"\}')
 
 
 @dataclass
@@ -61,16 +66,19 @@ def tensor_counter(name: str) -> str:
 
 def encode(manifest: Manifest) -> bytes:
     gaps = [dataclasses.asdict(gap) for gap in manifest.gaps]
-    return json.dumps({"format_version": FORMAT_VERSION, **vars(manifest), "gaps": gaps}).encode()
+    fields = {"format_version": FORMAT_VERSION, **vars(manifest), "gaps": gaps}
+    body = json.dumps(fields).encode().removesuffix(b"}")
+    return b'%b, "checksum": "%08x"}' % (body, crc32c(body))
 
 
 def decode(data: bytes, where: str) -> Manifest:
     """Parse a manifest of the run at ``where``. Keys from later releases are ignored."""
+    _verify(data)
     try:
         fields = json.loads(data)
         version = fields["format_version"]
         if version <= FORMAT_VERSION:
-            return _manifest({"world_size": 1, "rules": {}} | fields)
+            return _manifest(fields)
     except KeyError as error:
         raise FormatError(f"it has no {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
@@ -79,6 +87,13 @@ def decode(data: bytes, where: str) -> Manifest:
         f"Cannot open {where}: it has format version {version}, and this stepscope reads up to "
         f"version {FORMAT_VERSION}. Upgrade stepscope."
     )
+
+
+def _verify(data: bytes) -> None:
+    """A flipped bit could hide steps, or pass for a later version and lock the whole run."""
+    stated = _CHECKSUM.fullmatch(data.rstrip(), data.rfind(b', "checksum": '))
+    if stated and int(stated[1], 16) != crc32c(data[: stated.start()]):
+        raise FormatError('its checksum is wrong. If you edited it, remove the key "checksum"')
 
 
 def _manifest(fields: dict[str, Any]) -> Manifest:
