@@ -8,7 +8,7 @@ from typing import Any
 
 from stepscope.api.configuring import Rules, RuleSet, resolve_rules
 from stepscope.api.stored_run import RunView
-from stepscope.errors import describe
+from stepscope.errors import StopTraining, describe
 from stepscope.read.contents import RunContents
 from stepscope.read.logdir import Logdir
 from stepscope.read.stream import Stream
@@ -136,10 +136,19 @@ def _blind_spots(run: RunContents) -> Iterator[Finding]:
                 f"rank {silent[0]} among them.",
                 advice="Call start() on every rank, with the same URI.",
             )
-        if run.status == "lost":
-            finding = not_measured(
-                "The job stopped without closing its run, so its last second may be missing.",
-                step=run.last_step,
-                advice="Look for an out-of-memory kill or a preemption in the system's logs.",
-            )
-            yield on_rank(finding, latest.rank if latest.world_size > 1 else None)
+        if ending := _ending(run, latest.error or ""):
+            yield on_rank(ending, latest.rank if latest.world_size > 1 else None)
+
+
+def _ending(run: RunContents, error: str) -> Finding | None:
+    """A job that died must not pass for healthy, though its records show nothing wrong."""
+    if run.status == "lost":
+        return not_measured(
+            "The job stopped without closing its run, so its last second may be missing.",
+            step=run.last_step,
+            advice="Look for an out-of-memory kill or a preemption in the system's logs.",
+        )
+    if run.status == "failed" and not error.startswith(StopTraining.__name__):
+        headline = error.partition("\n")[0].rstrip(".")
+        return not_measured(f"The job was cut short by {headline}.", step=run.last_step)
+    return None

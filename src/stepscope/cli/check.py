@@ -46,10 +46,18 @@ def check(
     if not as_json:
         for line in replaying.advice(uri, findings):
             print(literal(line).plain)
-        problems = sum(finding.severity != "info" and not finding.caused_by for finding in findings)
-        print(f"{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
+        print(_verdict(findings))
     if any(finding.severity != "info" for finding in findings):
         raise typer.Exit(FOUND_PROBLEMS)
+
+
+def _verdict(findings: "list[Finding]") -> str:
+    from stepscope.rules.base import NOT_MEASURED
+
+    if problems := sum(each.severity != "info" and not each.caused_by for each in findings):
+        return f"{problems} problem{'' if problems == 1 else 's'} found."
+    is_partial = any(each.rule == NOT_MEASURED for each in findings)
+    return "No problems found in what was measured." if is_partial else "No problems found."
 
 
 def _on_ray(uri: str, address: str, config: Path | None) -> "list[Finding]":
