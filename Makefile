@@ -63,6 +63,7 @@ format: $(VENV)/.dev $(WEB)/.tools
 bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.import_time
 	$(BIN)/python -m benchmarks.watch_overhead
+	$(BIN)/python -m benchmarks.watch_overhead mlp-110k mlp-540k --incidents replay
 	$(BIN)/python -m benchmarks.tensor_overhead
 	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks.reading
