@@ -18,6 +18,7 @@ from stepscope.server.replies import refusal
 from stepscope.server.routes import layers, media, performance, runs, scalars
 
 API = "/api/v1"
+ROUTERS = [module.router for module in (runs, scalars, layers, media, performance)]
 
 
 def create_app(board: Board, token: str | None, prefix: str = "") -> Guard:
@@ -25,8 +26,8 @@ def create_app(board: Board, token: str | None, prefix: str = "") -> Guard:
     app = FastAPI(title="stepscope", openapi_url=None, redirect_slashes=False)
     app.state.board = board
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say otherwise
-    for module in runs, scalars, layers, media, performance:
-        app.include_router(module.router, prefix=prefix + API)
+    for router in ROUTERS:
+        app.include_router(router, prefix=prefix + API)
 
     @app.exception_handler(StepscopeError)
     def explain(_: Request, error: StepscopeError) -> Response:
