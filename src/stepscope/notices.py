@@ -13,3 +13,8 @@ def notify(message: object) -> None:
     with suppress(Exception):  # a closed or full terminal is no reason to stop training
         sys.stderr.write(f"stepscope: {message}\n")
         sys.stderr.flush()
+
+
+def could_not(action: str, why: str, *, who: str = "") -> None:
+    """Tell of a failure that is being kept away from the job."""
+    notify(f"{who}could not {action}: {why.rstrip('.')}. Training goes on.")

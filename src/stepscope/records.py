@@ -14,7 +14,6 @@ __all__ = [
     "Batch",
     "Finding",
     "Flag",
-    "Gap",
     "Heartbeat",
     "HistogramData",
     "ImageData",

@@ -125,11 +125,11 @@ def test_a_group_interpolates_runs_that_logged_at_other_steps():
 
 def test_a_histogram_with_tensorboards_buckets_is_drawn_as_numpy_would_bin_it():
     values = np.random.default_rng(0).normal(0, 1, 50_000)
-    distribution = Distribution.of(0, Histogram(values).encode())
+    distribution = Distribution.of(0, Histogram(values)._encode())
     (bars,) = validated(histogram_figure(distribution, "#3e7bfa")).data
     expected, _ = np.histogram(values, len(bars.y))
     assert np.abs(bars.y - expected).max() < 0.05 * expected.max()
-    constant = Distribution.of(0, Histogram(np.full(7, 2.0)).encode())
+    constant = Distribution.of(0, Histogram(np.full(7, 2.0))._encode())
     assert max(validated(histogram_figure(constant, "#3e7bfa")).data[0].y) == 7
 
 

@@ -46,7 +46,7 @@ def test_a_histogram_takes_any_values(tmp_path, capsys, name, bins):
 
 @given(arrays.arrays(st.sampled_from(["f2", "f4", "f8"]), st.integers(1, 50)))
 def test_each_value_is_in_the_bucket_that_numpy_puts_it_in(values):
-    data, finite = media.Histogram(values).encode(), values[np.isfinite(values)].astype(float)
+    data, finite = media.Histogram(values)._encode(), values[np.isfinite(values)].astype(float)
     assert (data.num, data.nan_count) == (len(finite), np.isnan(values).sum())
     if len(finite):
         assert (data.min, data.max) == (finite.min(), finite.max())
@@ -55,16 +55,16 @@ def test_each_value_is_in_the_bucket_that_numpy_puts_it_in(values):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_the_floats_at_and_around_each_edge_are_in_the_right_buckets(dtype):
-    edges = media.Histogram([-1e21, 1e21]).encode().limits[1:-1]
+    edges = media.Histogram([-1e21, 1e21])._encode().limits[1:-1]
     near = np.array([*edges, -0.0], dtype)
     values = np.concatenate([near, np.nextafter(near, 1e30), np.nextafter(near, -1e30)])
-    data = media.Histogram(values).encode()
+    data = media.Histogram(values)._encode()
     assert (len(edges), data.counts[1:]) == (1549, tuple(np.histogram(values, data.limits)[0]))
 
 
 def test_a_histogram_of_many_chunks_has_numpys_moments():
     values = np.random.default_rng(0).normal(1, 2, 300_000).astype(np.float32)
-    data, wide = media.Histogram(values).encode(), values.astype(float)
+    data, wide = media.Histogram(values)._encode(), values.astype(float)
     assert data.counts[1:] == tuple(np.histogram(wide, data.limits)[0])
     assert (data.sum, data.sum_squares) == pytest.approx((wide.sum(), np.square(wide).sum()))
 

@@ -94,7 +94,7 @@ def test_every_statistic_of_the_layers_agrees_with_the_runs_frame(serve, tmp_pat
 
 def test_each_kind_of_media_comes_back_and_a_file_is_never_served_as_a_page(serve, tmp_path):
     class Svg(media.Loggable):
-        def encode(self):
+        def _encode(self):
             return ImageData((b"<svg xmlns='http://www.w3.org/2000/svg'/>",), 1, 1)
 
     logged = {

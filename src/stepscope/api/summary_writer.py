@@ -48,11 +48,8 @@ class SummaryWriter:
         default = f"runs/{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}"
         self.log_dir = log_dir or default
         self.purge_step = None if purge_step is None else as_step(purge_step)
-        self.max_queue, self.flush_secs, self.filename_suffix = (
-            max_queue,
-            flush_secs,
-            filename_suffix,
-        )
+        self.max_queue, self.flush_secs = max_queue, flush_secs
+        self.filename_suffix = filename_suffix
         self._next_steps: dict[object, int] = {}
         self._trials: list[dict[str, Any]] = []
         self._projector = Projector()
@@ -179,7 +176,7 @@ class SummaryWriter:
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        self._media(tag, media.Histogram(values, bins, max_bins).encode, global_step, walltime)
+        self._media(tag, media.Histogram(values, bins, max_bins)._encode, global_step, walltime)
 
     def add_histogram_raw(
         self,
@@ -211,7 +208,7 @@ class SummaryWriter:
         walltime: float | None = None,
         dataformats: str = "CHW",
     ) -> None:
-        self._media(tag, media.Image(img_tensor, dataformats).encode, global_step, walltime)
+        self._media(tag, media.Image(img_tensor, dataformats)._encode, global_step, walltime)
 
     def add_images(
         self,
@@ -235,8 +232,10 @@ class SummaryWriter:
         labels: str | Sequence[str] | None = None,
     ) -> None:
         names = [labels] if isinstance(labels, str) else labels
-        image = media.Image(img_tensor, dataformats, box_tensor, names, rescale)
-        self._media(tag, image.encode, global_step, walltime)
+        image = media.Image(
+            img_tensor, dataformats, boxes=box_tensor, labels=names, rescale=rescale
+        )
+        self._media(tag, image._encode, global_step, walltime)
 
     def add_figure(
         self,
@@ -246,7 +245,7 @@ class SummaryWriter:
         close: bool = True,
         walltime: float | None = None,
     ) -> None:
-        self._media(tag, media.Figure(figure, close).encode, global_step, walltime)
+        self._media(tag, media.Figure(figure, close)._encode, global_step, walltime)
 
     def add_video(
         self,
@@ -256,7 +255,7 @@ class SummaryWriter:
         fps: float = 4,
         walltime: float | None = None,
     ) -> None:
-        self._media(tag, media.Video(vid_tensor, fps).encode, global_step, walltime)
+        self._media(tag, media.Video(vid_tensor, fps)._encode, global_step, walltime)
 
     def add_audio(
         self,
@@ -266,7 +265,7 @@ class SummaryWriter:
         sample_rate: int = 44100,
         walltime: float | None = None,
     ) -> None:
-        self._media(tag, media.Audio(snd_tensor, sample_rate).encode, global_step, walltime)
+        self._media(tag, media.Audio(snd_tensor, sample_rate)._encode, global_step, walltime)
 
     def add_text(
         self,
@@ -275,7 +274,7 @@ class SummaryWriter:
         global_step: int | None = None,
         walltime: float | None = None,
     ) -> None:
-        self._media(tag, media.Text(text_string).encode, global_step, walltime)
+        self._media(tag, media.Text(text_string)._encode, global_step, walltime)
 
     def add_pr_curve(
         self,
@@ -288,7 +287,7 @@ class SummaryWriter:
         walltime: float | None = None,
     ) -> None:
         curve = media.PrCurve(labels, predictions, num_thresholds, weights)
-        self._media(tag, curve.encode, global_step, walltime)
+        self._media(tag, curve._encode, global_step, walltime)
 
     def add_pr_curve_raw(
         self,

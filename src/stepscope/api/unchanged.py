@@ -18,7 +18,7 @@ from stepscope.formats.framing import frame
 from stepscope.formats.layout import rank_prefix
 from stepscope.frameworks.ranks import this_rank
 from stepscope.frameworks.torch.discovery import Discovery, steps_taken
-from stepscope.notices import notify
+from stepscope.notices import could_not
 from stepscope.record.recorder import Recorder
 from stepscope.storage.uris import is_remote
 
@@ -47,7 +47,7 @@ class Session:
         if writer := self.recorder and self.recorder._open_writer():
             writer.gaps.report(what, why)
         else:
-            notify(f"could not record {what}: {why.rstrip('.')}. Training goes on.")
+            could_not(f"record {what}", why)
 
     def _start(self, step: int | None) -> Recorder:
         from stepscope.api.recording import start

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from stepscope.record.adapter import Later, Observer, Watcher
-from stepscope.record.offers import Offer, offer_array
+from stepscope.record.adapter import Observer, Watcher
+from stepscope.record.offers import Later, Offer, offer_array
 from stepscope.record.values import as_number
 from stepscope.record.writer import Writer
 

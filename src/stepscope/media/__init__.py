@@ -7,7 +7,7 @@ Each only holds its arguments. They are read inside ``log``, where a bad one can
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from stepscope.media import curves, histograms, pictures, sounds
@@ -18,7 +18,7 @@ __all__ = ["Audio", "Figure", "Histogram", "Image", "PrCurve", "Text", "Video"]
 
 class Loggable(ABC):
     @abstractmethod
-    def encode(self) -> MediaData: ...
+    def _encode(self) -> MediaData: ...
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Histogram(Loggable):
     bins: Any = "tensorflow"
     max_bins: int | None = None
 
-    def encode(self) -> MediaData:
+    def _encode(self) -> MediaData:
         return histograms.histogram(self.values, self.bins, self.max_bins)
 
 
@@ -42,11 +42,12 @@ class Image(Loggable):
 
     pixels: Any
     dataformats: str = "CHW"
+    _: KW_ONLY
     boxes: Any = None
     labels: Sequence[str] | None = None
     rescale: float = 1
 
-    def encode(self) -> MediaData:
+    def _encode(self) -> MediaData:
         pixels = pictures.as_pixels(self.pixels, self.dataformats)
         return pictures.image(pixels, self.boxes, self.labels, self.rescale)
 
@@ -58,7 +59,7 @@ class Figure(Loggable):
     figure: Any
     close: bool = True
 
-    def encode(self) -> MediaData:
+    def _encode(self) -> MediaData:
         return pictures.image(pictures.render(self.figure, close=self.close))
 
 
@@ -69,7 +70,7 @@ class Video(Loggable):
     clips: Any
     fps: float = 4
 
-    def encode(self) -> MediaData:
+    def _encode(self) -> MediaData:
         return pictures.animation(self.clips, self.fps)
 
 
@@ -80,7 +81,7 @@ class Audio(Loggable):
     samples: Any
     sample_rate: int = 44100
 
-    def encode(self) -> MediaData:
+    def _encode(self) -> MediaData:
         return sounds.wav(self.samples, self.sample_rate)
 
 
@@ -88,7 +89,7 @@ class Audio(Loggable):
 class Text(Loggable):
     text: str
 
-    def encode(self) -> MediaData:
+    def _encode(self) -> MediaData:
         if not isinstance(self.text, str):
             raise TypeError(f"text must be a string, not {type(self.text).__name__}")
         return self.text
@@ -103,5 +104,5 @@ class PrCurve(Loggable):
     num_thresholds: int = 127
     weights: Any = None
 
-    def encode(self) -> MediaData:
+    def _encode(self) -> MediaData:
         return curves.pr_curve(self.labels, self.predictions, self.num_thresholds, self.weights)

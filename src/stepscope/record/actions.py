@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from stepscope.errors import StopTraining, describe
-from stepscope.notices import notify
+from stepscope.notices import could_not, notify
 from stepscope.record.collection import choices
 from stepscope.record.courier import Courier
 from stepscope.record.stop import Stop
@@ -125,8 +125,8 @@ class Actions:
     def _report(self, name: str, why: str) -> None:
         if name not in self._failed:
             self._failed.add(name)
-            why = redact((route for route, _ in self._handlers), why).rstrip(".")
-            notify(f"could not give a finding to {name}: {why}. Training goes on.")
+            why = redact((route for route, _ in self._handlers), why)
+            could_not(f"give a finding to {name}", why)
 
 
 def _causes(finding: Finding) -> Iterator[Finding]:

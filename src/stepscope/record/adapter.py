@@ -6,8 +6,6 @@ from typing import Protocol
 from stepscope.record.offers import Later, Offer
 from stepscope.record.writer import Writer
 
-__all__ = ["Frameworks", "Later", "Observer", "Watcher"]
-
 
 class Watcher(Protocol):
     """Turns one framework's models into records, for one writer."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stepscope.errors import describe
 from stepscope.formats import layout, tfevents
-from stepscope.notices import notify
+from stepscope.notices import could_not
 from stepscope.record.worker import Worker
 from stepscope.storage.local import reason
 from stepscope.storage.outbox import MAX_UNWRITTEN, Outbox
@@ -69,7 +69,7 @@ class EventLog:
     def complain(self, what: str, why: str) -> None:
         if what not in self._complaints and len(self._complaints) < _MAX_COMPLAINTS:
             self._complaints.add(what)
-            notify(f"could not record {what}: {why.rstrip('.')}. Training goes on.")
+            could_not(f"record {what}", why)
 
     def _stream(self, folder: str) -> Stream:
         def name(segment: int) -> str:

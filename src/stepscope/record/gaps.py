@@ -1,7 +1,7 @@
 """The list of what a recorder failed to record."""
 
 from stepscope.formats.plain import text
-from stepscope.notices import notify
+from stepscope.notices import could_not
 from stepscope.record.clock import StepClock
 from stepscope.records import Gap
 
@@ -24,7 +24,7 @@ class Gaps:
             words = (text(each)[:_MAX_TEXT].rstrip(".") for each in (what, reason))
             gap = self._gaps[what] = Gap(self._clock.step, self._clock.now(), *words)
             if not quietly:
-                notify(f"{self._who}could not record {gap.what}: {gap.reason}. Training goes on.")
+                could_not(f"record {gap.what}", gap.reason, who=self._who)
 
     def withdraw(self, what: str) -> None:
         self._gaps.pop(what, None)

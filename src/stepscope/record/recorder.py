@@ -14,8 +14,9 @@ from stepscope.formats.tfevents import to_float32
 from stepscope.media import Loggable
 from stepscope.notices import notify
 from stepscope.record import lifetime, process
-from stepscope.record.adapter import Frameworks, Later, Observer, Watcher
+from stepscope.record.adapter import Frameworks, Observer, Watcher
 from stepscope.record.collection import MODES, choices
+from stepscope.record.offers import Later
 from stepscope.record.values import as_step, as_tag, weight_of
 from stepscope.record.writer import RECORD_BYTES, Writer
 from stepscope.records import Media, MediaData, Mode, Role, Scalar
@@ -171,7 +172,7 @@ class Recorder:
         for tag, value in values.items():
             try:
                 if isinstance(value, Loggable):
-                    taken[as_tag(tag)] = data = value.encode()
+                    taken[as_tag(tag)] = data = value._encode()
                     size += weight_of(data) // RECORD_BYTES
                 else:
                     taken[as_tag(tag)] = self._frameworks.read_number(value)

@@ -4,7 +4,7 @@ import math
 import threading
 
 from stepscope.errors import StopTraining
-from stepscope.notices import notify
+from stepscope.notices import could_not
 from stepscope.records import Finding
 
 PATIENCE = 60.0
@@ -64,4 +64,4 @@ class Stop:
         self.obstacle, self._is_held = why, False
         self._decided.set()
         if self.requested:
-            notify(f"could not stop training: {why}. Training goes on.")
+            could_not("stop training", why)

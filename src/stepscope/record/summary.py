@@ -1,6 +1,7 @@
 """The statistics of one array, with NumPy."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +23,18 @@ class Summary(NamedTuple):
     mean: float = math.nan
     std: float = math.nan
     histogram: tuple[int, ...] = ()
+
+    @classmethod
+    def assembled(cls, moments: Sequence[float], counts: Sequence[int]) -> Self:
+        """From a device: its four moments, and counts of NaN, infinities, zeros and each bin."""
+        (low, high, mean, std), (nans, infinities, zeros, *bins) = moments, counts
+        finite = sum(bins)
+        tally = (nans + infinities + finite, nans, infinities, zeros)
+        if not finite:
+            return cls(*tally)
+        if low == high:
+            mean, std, bins = low, 0.0, [finite]
+        return cls(*tally, low, high, mean, std, tuple(bins))
 
     def divided_by(self, factor: float) -> Self:
         moments = {name: getattr(self, name) / factor for name in ("low", "high", "mean", "std")}

@@ -10,7 +10,7 @@ from torch import nn
 import stepscope
 from stepscope.frameworks.torch import reductions
 from stepscope.frameworks.torch.probes import born_between
-from stepscope.record.summary import summarize
+from stepscope.record.summary import Summary, summarize
 from tests.helpers import mlp, problems, regression_loss, train
 
 
@@ -122,7 +122,7 @@ def test_parameters_given_to_the_optimizer_later_are_followed(tmp_path):
 @given(st.lists(st.floats(-1e6, 1e6, width=32) | st.sampled_from([np.nan, np.inf]), min_size=1))
 def test_the_device_code_agrees_with_the_host_code(values):
     moments, counts = reductions.statistics_on_device(torch.tensor(values, dtype=torch.float32))
-    device = reductions.assemble(len(values), moments.tolist(), counts.tolist())
+    device = Summary.assembled(moments.tolist(), counts.tolist())
     host = summarize(np.float32(values))
     assert device[:8] == pytest.approx(host[:8], rel=1e-4, abs=0.5, nan_ok=True)
     assert (len(device.histogram), sum(device.histogram)) == (

@@ -56,9 +56,4 @@ def statistics(ops: Operations, array: Any) -> tuple[Any, Any]:
 
 
 def summary(moments: NDArray[Any], counts: NDArray[Any]) -> Summary:
-    (low, high, mean, std), (nans, infinities, zeros, *bins) = moments.tolist(), counts.tolist()
-    finite = sum(bins)
-    tally = (nans + infinities + finite, nans, infinities, zeros)
-    if not finite:
-        return Summary(*tally)
-    return Summary(*tally, low, high, mean, std, tuple(bins) if low < high else (finite,))
+    return Summary.assembled(moments.tolist(), counts.tolist())

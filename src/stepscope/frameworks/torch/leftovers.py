@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from stepscope.frameworks.torch.reductions import norms
 from stepscope.frameworks.torch.shards import local
-from stepscope.record.adapter import Later
+from stepscope.record.offers import Later
 
 _MAX_LOOKS = 1024
 

@@ -18,8 +18,8 @@ from stepscope.frameworks.torch.probes import Probe, born_between, extremes_unle
 from stepscope.frameworks.torch.reductions import statistics
 from stepscope.frameworks.torch.signals import Signals
 from stepscope.frameworks.torch.tensors import floats_in, is_plain, named_tensors
-from stepscope.record.adapter import Later
 from stepscope.record.gaps import Gaps
+from stepscope.record.offers import Later
 from stepscope.record.summary import Summary
 
 Gradients: TypeAlias = tuple[Tensor | None, ...]

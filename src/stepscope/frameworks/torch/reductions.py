@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepscope.frameworks.torch.tensors import values_of
 from stepscope.frameworks.torch.transfer import fetch, fetch_all
-from stepscope.record.adapter import Later
+from stepscope.record.offers import Later
 from stepscope.record.summary import Summary, summarize
 from stepscope.records import BINS
 
@@ -58,9 +58,8 @@ def statistics(tensor: Tensor) -> Later[Summary]:
         # Tensor.numpy() would forbid, for good, any resizing of the tensor's storage.
         summary = summarize(np.from_dlpack(values.to("cpu", _wide(values)).resolve_neg()))
         return lambda: summary
-    size = values.numel()
     moments, counts = map(fetch, statistics_on_device(values))
-    return lambda: assemble(size, moments(), counts())
+    return lambda: Summary.assembled(moments(), counts())
 
 
 def statistics_on_device(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,29 +74,19 @@ def statistics_on_device(values: Tensor) -> tuple[Tensor, Tensor]:
         first_pass.append(torch.stack([low.to(wide), high.to(wide), share]))
         counts.append(torch.stack([finite.sum(), chunk.isnan().sum(), (chunk == 0).sum()]))
     lows, highs, shares = torch.stack(first_pass).unbind(1)
-    totals = torch.stack(counts).sum(0)
-    low, high, mean = lows.amin(), highs.amax(), shares.sum() * (values.numel() / totals[0])
+    finites, nans, zeros = torch.stack(counts).sum(0).unbind()
+    low, high, mean = lows.amin(), highs.amax(), shares.sum() * (values.numel() / finites)
     width = (high / BINS - low / BINS).clamp_min(torch.finfo(wide).tiny)
-    histogram, squares = totals.new_zeros(BINS), mean.new_zeros(())
+    histogram, squares = finites.new_zeros(BINS), mean.new_zeros(())
     for chunk in chunks:
         finite = chunk.isfinite()
         deviations = ((chunk.to(wide) - mean) / width).where(finite, 0)
         squares += deviations.square().sum()
         bins = (deviations + (mean - low) / width).nan_to_num_(0).clamp_(0, BINS - 1).long()
         histogram.index_add_(0, bins, finite.long())  # bincount would wait for the device
-    std = (squares / totals[0]).sqrt() * width
-    return torch.stack([low, high, mean, std]), torch.cat([totals, histogram])
-
-
-def assemble(size: int, moments: list[float], counts: list[int]) -> Summary:
-    finite, nans, zeros, *histogram = counts
-    low, high, mean, std = moments
-    summary = Summary(size, nans, size - finite - nans, zeros)
-    if not finite:
-        return summary
-    if low == high:
-        mean, std, histogram = low, 0.0, [finite]
-    return summary._replace(low=low, high=high, mean=mean, std=std, histogram=tuple(histogram))
+    std = (squares / finites).sqrt() * width
+    kinds = torch.stack([nans, values.numel() - finites - nans, zeros])
+    return torch.stack([low, high, mean, std]), torch.cat([kinds, histogram])
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepscope.record.adapter import Later
+from stepscope.record.offers import Later
 from stepscope.record.values import require_one_value
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED

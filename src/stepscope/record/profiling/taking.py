@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 from stepscope.errors import StepscopeError, describe
 from stepscope.formats import layout, profiles
 from stepscope.formats.profiles import Function, Request, Window
-from stepscope.notices import notify
+from stepscope.notices import could_not
 from stepscope.storage.outbox import Outbox
 
 StartTrace: TypeAlias = Callable[[Path], Callable[[], dict[str, Path]]]
@@ -107,7 +107,7 @@ class Taking:
 
     def _note(self, what: str, why: str) -> None:
         self.window.notes.append(f"Could not take {what}: {why.rstrip('.')}.")
-        notify(f"could not take {what}: {why.rstrip('.')}. Training goes on.")
+        could_not(f"take {what}", why)
 
 
 class _Token:
