@@ -30,7 +30,7 @@ def test_check_exits_1_on_a_problem_and_0_on_none(logdir):
     bad, good = cli("check", logdir), cli("check", logdir / "good")
     assert (bad.returncode, good.returncode) == (1, 0)
     assert "[red]bad\n  critical  non_finite  step 0  loss\n" in bad.stdout
-    assert good.stdout.endswith("No problems found.\n")
+    assert good.stdout.endswith("No problems found in what was measured.\n")
 
 
 def test_check_prints_strict_json(logdir):
