@@ -122,7 +122,7 @@ def test_a_heartbeat_that_an_outage_held_back_does_not_end_it(bucket, monkeypatc
         monkeypatch.setattr("stepscope.read.status.LOST_AFTER", -1e6)
         assert (follower.poll(), follower.has_ended) == ([], False)
         monkeypatch.setattr("stepscope.api.following.LOST_AFTER", 0)
-        assert any("without closing" in finding.message for finding in follower.poll())
+        assert any("stepscope sync" in finding.message for finding in follower.poll())
         assert follower.has_ended
 
 

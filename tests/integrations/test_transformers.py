@@ -35,6 +35,11 @@ def test_each_steps_loss_is_what_the_trainer_would_log_at_every_step(tmp_path, o
     assert problems(tmp_path / "run") == []
 
 
+def test_an_evaluation_does_not_repeat_its_steps_epoch(tmp_path):
+    trainer(tmp_path, [Transformers(tmp_path / "run")], logging_steps=6).train()
+    assert points(tmp_path / "run", "epoch") == [(n - 1, n / 16) for n in (6, 12, 18, 24)]
+
+
 def test_a_checkpoint_resumes_at_its_step(tmp_path):
     trainer(tmp_path, [Transformers(tmp_path / "run")]).train()
     again = trainer(tmp_path, [Transformers(tmp_path / "run")], max_steps=15)

@@ -17,7 +17,7 @@ from stepscope.rules.base import NOT_MEASURED, Rule, needs_stored_run, not_measu
 from stepscope.rules.diagnosis import Diagnosis, in_order, of_run
 from stepscope.rules.ranks import across_ranks, on_rank
 from stepscope.storage.parallel import in_parallel
-from stepscope.storage.uris import Uri, open_for_reading
+from stepscope.storage.uris import Uri, is_remote, open_for_reading
 
 
 def check(uri: Uri, *, rules: Rules | None = None) -> list[Finding]:
@@ -143,8 +143,11 @@ def _blind_spots(run: RunContents) -> Iterator[Finding]:
 def _ending(run: RunContents, error: str) -> Finding | None:
     """A job that died must not pass for healthy, though its records show nothing wrong."""
     if run.status == "lost":
+        lacking = "its last second may be missing"
+        if is_remote(run.uri):
+            lacking = "its last steps may be waiting on its machine for stepscope sync"
         return not_measured(
-            "The job stopped without closing its run, so its last second may be missing.",
+            f"The job stopped without closing its run, so {lacking}.",
             step=run.last_step,
             advice="Look for an out-of-memory kill or a preemption in the system's logs.",
         )

@@ -16,6 +16,7 @@ class Transformers(TrainerCallback):
         self._hook: Any = None
         self._losses: list[Any] = []
         self._are_shares = self._has_seen_loss = False
+        self._logged_step: int | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._unhook()
@@ -36,14 +37,13 @@ class Transformers(TrainerCallback):
         self._recording.step_ended()
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        logs = parts.get("logs") or {}
-        self._recording.log(
-            {
-                tag: value
-                for tag, value in logs.items()
-                if not isinstance(value, str | None) and not (tag == "loss" and self._has_seen_loss)
-            }
-        )
+        logs = dict(parts.get("logs") or {})
+        if self._has_seen_loss:
+            logs.pop("loss", None)
+        if self._logged_step == state.global_step:  # an evaluation repeats it
+            logs.pop("epoch", None)
+        self._logged_step = state.global_step
+        self._recording.log({k: v for k, v in logs.items() if not isinstance(v, str | None)})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._unhook()
