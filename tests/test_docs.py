@@ -1,19 +1,31 @@
-"""The manual's links lead somewhere, and its commands and settings are ones that exist."""
+"""The manual's links lead somewhere, its names and flags exist, and some test runs each example."""
 
+import inspect
 import re
 import shlex
-from pathlib import Path
+from importlib import import_module
+from operator import attrgetter
 
 import pytest
 from typer.main import get_command
 
+import stepscope
 from stepscope.cli import app
 from stepscope.rules import default_rules
+from tests.docs import examples
+from tests.docs.examples import FENCED, ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EVERY_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NOT_RUN = {
+    ("README.md", "pip install"): ".ci/check-install installs the package, outside the checkout",
+    ("README.md", "make demo"): "it builds an environment; the tests run `stepscope demo` itself",
+    ("README.md", "make test "): "it is what runs these tests",
+    ("README.md", "make test-all"): "it is what CI runs",
+    ("format.md", "writer.json"): "a listing of a run's files",
+    ("oci.md", "allow group"): "policies, which only the live service can judge",
+    ("oci.md", "allow dynamic-group"): "policies, which only the live service can judge",
+}
 
 
 def text_of(page):
@@ -46,10 +58,45 @@ def test_every_default_rule_is_described():
     assert [rule.name for rule in default_rules() if f"`{rule.name}`" not in described] == []
 
 
+def every_example():
+    return [each for page in examples.PAGES for each in examples.examples_of(page)]
+
+
+def asked_for():
+    """The page and the words by which some test asks for each of its examples."""
+    for path in [*ROOT.glob("tests/docs/test_*.py"), ROOT / "tests/integrations/test_docs.py"]:
+        for name, test in vars(import_module(f"tests.{path.parent.name}.{path.stem}")).items():
+            if name.startswith("test_"):
+                yield from getattr(test, "examples", ())
+
+
+def test_every_example_is_run_by_a_test_or_has_a_reason_not_to_be():
+    known = [examples.find(page, words) for page, words in [*asked_for(), *NOT_RUN]]
+    left = [f"{each}: {each.text}" for each in every_example() if each not in known]
+    assert left == [], "run these in tests/docs, or say why not in NOT_RUN"
+
+
+def test_every_kind_of_fence_is_found_and_shells_are_split_into_commands():
+    markdown = (
+        "- a\n  ~~~python title\n  x = 1\n  ~~~\n"
+        "```sh\n# why\nexport A=1\nb \\\n  c\n\nd\n```\n"
+        "```console\n$ e\nf\n\ng\n$ h\n```\n"
+        "```console\ni\n```\n"
+    )
+    found = examples.examples_in(markdown, "page.md")
+    assert [(each.line, each.exports + each.text, each.output) for each in found] == [
+        (3, "x = 1\n", ""),
+        (8, "export A=1\nb \\\n  c", ""),
+        (11, "export A=1\nd", ""),
+        (14, "e", "f\n\ng\n"),
+        (18, "h", ""),
+        (21, "i\n", ""),
+    ]
+
+
 def commands():
-    for page in PAGES:
-        for _, block in FENCED.findall(text_of(page)):
-            yield from re.findall(r"^(?:\$ )?stepscope (.*)", block.replace("\\\n", " "), re.M)
+    for example in every_example():
+        yield from re.findall(r"^stepscope (.*)", example.text.replace("\\\n", " "))
 
 
 @pytest.mark.parametrize("line", [*commands()])
@@ -57,3 +104,48 @@ def test_every_command_in_an_example_parses(line):
     name, *arguments = shlex.split(line, comments=True)
     context = get_command(app).commands[name].make_context(name, arguments)
     assert any(context.params.values())
+
+
+def code_spans(page):
+    spans = re.findall(r"`([^`]+)`", FENCED.sub("", text_of(page)))
+    return [" ".join(span.split()) for span in spans]
+
+
+@EVERY_PAGE
+def test_every_command_and_flag_in_the_text_exists(page):
+    unknown = []
+    for span in code_spans(page):
+        if found := re.match(r"stepscope (\w+) ?(\w*)", span):
+            command = get_command(app).commands[found[1]]
+            command = getattr(command, "commands", {}).get(found[2], command)
+            flags = {flag for each in command.params for flag in each.opts + each.secondary_opts}
+            unknown += [flag for flag in re.findall(r"[ \[](-[\w-]+)", span) if flag not in flags]
+    assert unknown == []
+
+
+SIGNATURES = {
+    "collections.md": "Collection Recorder.save_tensor Run.tensor",
+    "diagnosis.md": "check",
+    "incidents.md": "replay",
+    "profiling.md": "plot",
+    "reading.md": "read_scalars load Run.scalars Run.stats Run.tensor Run.media Run.findings",
+    "recording.md": "start Recorder.watch Recorder.log Recorder.save_tensor Recorder.log_update",
+    "summaries.md": "media.Histogram media.Image media.Figure media.Video media.Audio media.Text "
+    "media.PrCurve",
+    "traces.md": "read_trace read_traces Trace.spans Traces.merge",
+    "vertex.md": "vertex.create_instance vertex.create_experiment vertex.upload",
+}
+
+
+@pytest.mark.parametrize(
+    ("page", "name"), [(page, name) for page, names in SIGNATURES.items() for name in names.split()]
+)
+def test_a_signature_in_the_text_is_the_real_one(page, name):
+    pattern = rf"(?:\w+\.)?{name.rpartition('.')[2]}\((.+)\)"
+    calls = (re.fullmatch(pattern, span) for span in code_spans(examples.PAGES[page]))
+    written = inspect.signature(eval(f"lambda {next(filter(None, calls))[1]}: 0")).parameters
+    real = dict(inspect.signature(attrgetter(name)(stepscope)).parameters)
+    real.pop("self", None)
+    assert [(n, p.kind) for n, p in written.items()] == [(n, p.kind) for n, p in real.items()]
+    defaults = {n: p.default for n, p in written.items() if p.default is not p.empty}
+    assert defaults == {n: real[n].default for n in defaults}

@@ -1,0 +1,161 @@
+"""The examples that record a job in this process."""
+
+import json
+import os
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import stepscope
+from tests.docs.examples import runs
+from tests.docs.train import STEPS, Net, Training, fragile_at, make_model
+from tests.helpers import free_port, points, wait_until
+
+
+@runs("README.md", record="import stepscope", check="stepscope check", report="stepscope report")
+def test_the_first_screen_finds_the_nan_that_it_shows(record, check, report):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16))
+    model.blocks, model.head = fragile_at("2.attention"), nn.Linear(16, 1)
+    record.execute(**Training(model, steps=80, outliers_at=72).names())
+    assert stepscope.load("runs/a").config == {"lr": 3e-4}
+    assert len(points("runs/a")) == 80
+
+    check.run(exit_code=1)
+    report.run()
+    assert "blocks.2.attention" in Path("stepscope-report.html").read_text(encoding="utf-8")
+
+
+@contextmanager
+def webhook():
+    """Gives its URL, and the texts that it has been sent."""
+    texts = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            texts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/hook", texts
+        finally:
+            server.shutdown()
+
+
+def until_stopped(training):
+    def one_more_step():
+        training.train_step(training.loader[0])
+
+    training.train()
+    wait_until(one_more_step)
+
+
+@runs("actions.md", example="SLACK_URL")
+def test_a_list_of_actions_prints_posts_and_stops(example, monkeypatch, capsys):
+    training = Training(make_model(), outliers_at=5)
+    with webhook() as (url, texts):
+        monkeypatch.setenv("SLACK_URL", url)
+        example.execute(**training.names(os=os, train=lambda: until_stopped(training)))
+    printed = capsys.readouterr()
+    assert printed.out == "encoder.3.gate\n"
+    assert "encoder.3.gate" in printed.err
+    assert "encoder.3.gate" in texts[0]
+
+
+@runs("actions.md", example="on_finding = {")
+def test_a_mapping_stops_for_the_rule_that_it_names(example):
+    training = Training()
+    training.model.fc1.register_forward_hook(lambda layer, inputs, output: output.detach())
+    with webhook() as (url, _):
+        on_finding = example.execute(url=url)["on_finding"]
+        with stepscope.start("runs/a", on_finding=on_finding) as recorder:
+            recorder.watch(training.model, training.optimizer)
+            with pytest.raises(stepscope.StopTraining) as stop:
+                until_stopped(training)
+    assert (stop.value.finding.rule, stop.value.finding.layer) == ("not_updating", "fc1")
+
+
+@runs("collections.md", example="import Collection")
+def test_collections_save_what_they_name(example):
+    training, attention = Training(steps=101), torch.rand(4, 4)
+
+    def train():
+        training.train()
+        with torch.no_grad():
+            training.model(training.loader[0])
+
+    names = example.execute(**training.names(train=train, attention=attention))
+    tensors, weight, largest = names["shown"]
+    assert {"attention", "inputs/head", "outputs/head"} <= set(tensors["name"])
+    np.testing.assert_array_equal(weight, training.model.head.weight.detach())
+    assert largest.count() == 2 * len(range(0, 101, 10))  # the encoder's weight and its bias
+
+
+@pytest.mark.slow
+@runs("incidents.md", record='incidents="replay"', replay="stepscope replay")
+def test_a_replay_prints_what_the_page_shows(record, replay, train_py):
+    record.execute(**Training(make_model(), steps=415, outliers_at=412).names())
+    line = train_py.read_text().partition("torch.log(")[0].count("\n") + 1
+    replay.swap("/home/me/train.py:31", f"{train_py}:{line}").run()
+
+
+@runs("pytorch.md", example="init_process_group")
+def test_a_distributed_job_resumes_its_run_in_a_bucket(example, bucket, monkeypatch):
+    alone = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for variable, value in alone.items():
+        monkeypatch.setenv(variable, str(value))
+    with stepscope.start(uri := f"{bucket.uri}/runs/a") as recorder:
+        recorder.log({"loss": 9}, step=9)
+    names = Training().names(
+        torch=torch, DistributedDataParallel=nn.parallel.DistributedDataParallel
+    )
+    try:
+        example.swap("s3://bucket", bucket.uri).execute(**names)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert set(stepscope.load(uri).stats(layer="head")["step"]) == set(range(10, 10 + STEPS))
+
+
+@runs("summaries.md", example="import SummaryWriter")
+def test_the_summary_writer_writes_to_a_bucket(example, bucket):
+    example.swap("s3://bucket", bucket.uri).execute(loss=0.5, step=7)
+    assert points(f"{bucket.uri}/runs/a") == [(7, 0.5)]
+
+
+@runs("storage.md", example="stepscope.sync(")
+def test_another_tools_logs_are_mirrored(example, bucket):
+    from torch.utils.tensorboard import SummaryWriter
+
+    def train():
+        with SummaryWriter("logs") as writer:
+            writer.add_scalar("loss", 0.5, 7)
+
+    example.swap("gs://bucket", bucket.uri).execute(train=train)
+    assert points(f"{bucket.uri}/logs") == [(7, 0.5)]
+
+
+@runs("summaries.md", example="import media")
+def test_a_batch_is_logged_as_one_image(example):
+    with stepscope.start("runs/a") as recorder:
+        example.execute(recorder=recorder, loss=0.5, batch=torch.rand(4, 3, 8, 8))
+    (image,) = stepscope.load("runs/a").media()
+    assert (image.tag, image.kind, image.step) == ("samples", "image", 0)
+    assert points("runs/a") == [(0, 0.5)]
+
+
+@runs("smdebug.md", example="smd.Hook")
+def test_smdebugs_hook_saves_the_gradient_that_its_trial_reads(example):
+    training = Training(Net(), steps=101)
+    names = example.execute(**training.names())
+    names["smd"].del_hook()
+    *_, norm = names["shown"]
+    assert norm == pytest.approx(training.model.fc1.weight.grad.norm().item(), rel=1e-5)
