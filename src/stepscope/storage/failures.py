@@ -15,6 +15,8 @@ _REFUSED = re.compile(
     r"InvalidConfig|ProfileNotFound|Anonymous caller|connection_string",
     re.I,
 )
+_PATH = re.compile(r"""(?<![^\s>"'])[^\s<>"'/]*/[^\s<>"']*""")
+"""A word with a slash in it, unless it is an XML tag."""
 _ADVICE = {
     "s3": "Check AWS_PROFILE, AWS_ACCESS_KEY_ID or the instance's role.",
     "gs": "Check GOOGLE_APPLICATION_CREDENTIALS or the instance's service account.",
@@ -25,7 +27,8 @@ _ADVICE = {
 
 def explain(error: Exception, action: str, service: str) -> StorageError | NotFoundError:
     """``action`` is what failed, such as ``open s3://runs/a``."""
-    text = " ".join(describe(each) for each in _causes(error))
+    # Drivers quote the object's URL, and a run may well be named "signatures".
+    text = _PATH.sub("", " ".join(describe(each) for each in _causes(error)))
     statuses = {_status(each) for each in _causes(error)}
     detail = _detail(error)
     if _NO_BUCKET.search(text):
