@@ -9,7 +9,7 @@ from pathlib import PureWindowsPath
 from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.notices import notify
 from stepscope.storage import settings
-from stepscope.storage.local import CHUNK, LocalStore
+from stepscope.storage.local import CHUNK, LocalStore, is_draft
 from stepscope.storage.parallel import in_parallel
 from stepscope.storage.store import OVERLAP, Entry, Store, is_stream
 
@@ -66,7 +66,7 @@ class Copier:
     def _is_due(self, path: str, entry: Entry, listing: dict[str, Entry], thrifty: bool) -> bool:
         last = self._copied.get(path)
         if last is None:
-            return not path.endswith("writer.json.tmp")
+            return not is_draft(path)
         if last.source == entry:
             return False
         if not thrifty or (is_stream(path) and isinstance(self._dest, LocalStore)):

@@ -25,8 +25,10 @@ class Follower(threading.Thread):
             try:
                 self._make_pass(last)
                 pause, failing = self._interval, False
-            except NotFoundError:
+            except NotFoundError as error:
                 pause = self._interval  # the job has not written anything yet
+                if last:
+                    notify(error)
             except Exception as error:
                 if last or not failing:
                     why = str(error) if isinstance(error, StepscopeError) else describe(error)

@@ -1,6 +1,8 @@
 """A folder on this machine as a store."""
 
 import os
+import re
+import socket
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -48,17 +50,8 @@ class LocalStore:
                 yield file.read(min(CHUNK, end - offset))
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        target = self.root / path
-        # TensorBoard would take the draft for an event file if it had "tfevents" in its name.
-        draft = target.with_name(f".stepscope-{zlib.crc32(os.fsencode(path)):08x}.tmp")
         with self._explained("write", path):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("wb") as file:
-                    file.writelines(chunks)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            replace_file(self.root / path, chunks)
 
     def append(self, path: str, offset: int, chunks: Iterable[bytes]) -> None:
         with self._explained("write", path), (self.root / path).open("r+b") as file:
@@ -73,6 +66,27 @@ class LocalStore:
             raise
         except OSError as error:
             raise StorageError(f"Cannot {action} {self.uri}/{path}: {reason(error)}.") from None
+
+
+def replace_file(target: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Create or replace a whole file, in one move."""
+    # TensorBoard would take the draft for an event file if it had "tfevents" in its name. A try
+    # reuses that of one that was killed, but not that of another host which shares the folder.
+    mark = zlib.crc32(os.fsencode(f"{socket.gethostname()}/{target.name}"))
+    draft = target.with_name(f".stepscope-{mark:08x}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.writelines(chunks)
+        draft.replace(target)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def is_draft(path: str) -> bool:
+    return bool(re.fullmatch(r"\.stepscope-[0-9a-f]{8}\.tmp", path.rpartition("/")[2]))
 
 
 def reason(error: OSError) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from stepscope.storage.local import replace_file
 from stepscope.storage.segments import Stream
 
 MAX_UNWRITTEN = 32 << 20
@@ -46,7 +47,7 @@ class Outbox:
 
     def put(self, path: str, *chunks: bytes | memoryview) -> None:
         """Create or replace a whole file, in one move."""
-        _replace(self.root / path, *chunks)
+        replace_file(self.root / path, chunks)
 
     def put_status(self, path: str, data: bytes, *, routine: bool) -> None:
         """``put`` for JSON that must be written even on a full disk, for which it is padded.
@@ -55,7 +56,7 @@ class Outbox:
         """
         self._status_files.add(target := self.root / path)
         try:
-            _replace(target, data + b" " * _SLACK)
+            replace_file(target, [data + b" " * _SLACK])
         except OSError:
             room = target.stat().st_size if target.exists() else 0
             if len(data) > room:
@@ -96,16 +97,3 @@ class Outbox:
     def seal(self) -> None:
         for stream in self.streams:
             stream.seal(for_good=True)
-
-
-def _replace(target: Path, *chunks: bytes | memoryview) -> None:
-    draft = target.with_name(f"{target.name}.tmp")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.writelines(chunks)
-        draft.replace(target)
-    except OSError:
-        with suppress(OSError):
-            draft.unlink()
-        raise

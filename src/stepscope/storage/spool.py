@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from stepscope.errors import StorageError
 from stepscope.storage import settings
-from stepscope.storage.local import LocalStore, reason
+from stepscope.storage.local import LocalStore, is_draft, reason
 from stepscope.storage.store import Store, is_stream
 
 _DESTINATION = "stepscope-spool.txt"
@@ -68,7 +68,7 @@ class Spool:
         """Each file's size, in an order fit for delivery: status files follow their data."""
         listing = LocalStore(self.files).scan() if self.files.is_dir() else {}
         paths = sorted(listing, key=lambda path: (not is_stream(path), path))
-        return {path: listing[path].size for path in paths if not path.endswith(".tmp")}
+        return {path: listing[path].size for path in paths if not is_draft(path)}
 
     def deliver(self, store: Store) -> Iterator[int]:
         """Send a claimed spool and remove it, yielding each file's size. It can be run again."""

@@ -15,17 +15,19 @@ from stepscope.storage.store import Store
 Uri: TypeAlias = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+)://")
-_BUCKET_AS_PATH = re.compile(
-    r"^(s3|gs|gcs|az|abfs|oci|sagemaker):/(?!/)"
-)  # what pathlib makes of a URI
+_BUCKET_AS_PATH = re.compile(r"^(s3a?|gs|gcs|az|abfss?|oci|sagemaker):/(?!/)")
+
+
+def as_text(uri: Uri) -> str:
+    """With the slash put back that pathlib takes out of ``s3://``."""
+    return _BUCKET_AS_PATH.sub(r"\1://", os.fspath(uri))
 
 
 def open_store(uri: Uri) -> Store:
     """The store for a path, any fsspec URI or ``sagemaker://JOB``. No file is read yet."""
-    text = os.fspath(uri)
+    text = as_text(uri)
     if not text:
         raise StorageError("Cannot open an empty path. Name a folder, or '.' for this one.")
-    text = _BUCKET_AS_PATH.sub(r"\1://", text)
     if scheme := _SCHEME.match(text):
         rest = text[scheme.end() :]
         if scheme[1].lower() == "sagemaker":
@@ -50,7 +52,7 @@ def open_parent(uri: Uri) -> tuple[Store, str]:
 
 def is_remote(uri: Uri) -> bool:
     """Whether it names something other than a folder. No driver is needed to tell."""
-    scheme = _SCHEME.match(os.fspath(uri))
+    scheme = _SCHEME.match(as_text(uri))
     return scheme is not None and scheme[1].lower() != "file"
 
 

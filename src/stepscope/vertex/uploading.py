@@ -121,8 +121,6 @@ class Upload:
             if self._service.closed:
                 return  # whoever closed it says why
             self.error = error
-            if last and isinstance(error, NotFoundError):
-                notify(error)
             raise
 
     def _drain(self, patience: float) -> None:
