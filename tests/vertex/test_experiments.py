@@ -90,6 +90,15 @@ def test_a_refusal_names_its_cause_and_fix_and_is_not_retried(cloud, failure, an
     assert len(asked) == 1
 
 
+@pytest.mark.parametrize("given", [None, 12345])
+@pytest.mark.parametrize("kind", ["project", "location", "instance", "experiment"])
+def test_a_name_that_is_not_text_is_refused(cloud, kind, given):
+    names = dict(zip(["project", "location", "instance", "experiment"], cloud.place, strict=True))
+    with pytest.raises(ValueError, match=f"The {kind} must be given as text"):
+        vertex.create_experiment(**names | {kind: given})
+    assert not cloud.fake.named("tensorboards")
+
+
 def test_a_wrong_region_or_project_is_named(cloud, tmp_path):
     result = cli("sync", tmp_path, "vertex://my-project/mars-north1/team/exp")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)

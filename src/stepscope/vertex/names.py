@@ -34,6 +34,8 @@ def parse_uri(uri: str) -> tuple[str, str, str, str]:
 
 def parent(project: str, location: str) -> str:
     """The location becomes part of a host's name, so nothing but a region's name may pass."""
+    _require_text("project", project)
+    _require_text("location", location)
     if not re.fullmatch(r"[a-z0-9][a-z0-9.:-]*", project):
         raise ConfigError(f"Cannot use the project {project!r}: give its id, or its number.")
     if not re.fullmatch(r"[a-z]+-[a-z]+\d+", location):
@@ -45,6 +47,7 @@ def parent(project: str, location: str) -> str:
 
 
 def require(kind: str, name: str) -> None:
+    _require_text(kind, name)
     if not 0 < len(name) <= _LONGEST:
         raise ConfigError(f"The name of an {kind} must have 1 to {_LONGEST} characters: {name!r}.")
 
@@ -72,3 +75,8 @@ def is_unicode(text: str) -> bool:
 
 def id_in(resource: str) -> str:
     return resource.rpartition("/")[2]
+
+
+def _require_text(kind: str, given: object) -> None:
+    if not isinstance(given, str):
+        raise ConfigError(f"The {kind} must be given as text, not as {given!r}.")

@@ -23,7 +23,10 @@ PATIENCE = 90.0
 
 
 class Upload:
-    """What ``upload`` has sent so far. One that follows goes on until it is closed."""
+    """What ``upload`` has sent so far. One that follows goes on until it is closed.
+
+    ``upload`` makes it. The constructor is private.
+    """
 
     def __init__(
         self,
