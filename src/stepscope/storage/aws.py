@@ -7,7 +7,13 @@ from stepscope.errors import NotFoundError, RefusedError, StepscopeError
 from stepscope.storage.failures import explain
 
 _ATTEMPTS = 10
-_DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403"}
+_DENIED = {
+    "AccessDenied",
+    "AccessDeniedException",
+    "AuthorizationError",
+    "UnauthorizedOperation",
+    "403",
+}
 _MISSING = {"ResourceNotFound", "ResourceNotFoundException", "NoSuchEntity", "404"}
 _ACTIONS = {"HeadBucket": "ListBucket"}  # the others are named as their operations are
 
@@ -18,26 +24,25 @@ class Aws:
             import boto3
         except ImportError:
             raise RefusedError(
-                "Cannot reach SageMaker: boto3 is not installed. "
-                'Install stepscope\'s "sagemaker" extra.'
+                'Cannot reach AWS: boto3 is not installed. Install stepscope\'s "sagemaker" extra.'
             ) from None
         try:
             self._session = boto3.Session(region_name=region)
         except Exception as error:
-            raise explain(error, "reach SageMaker", "s3") from error
+            raise explain(error, "reach AWS", "s3") from error
         if not self._session.region_name:
-            raise RefusedError("Cannot reach SageMaker: no region is set. Set AWS_DEFAULT_REGION.")
+            raise RefusedError("Cannot reach AWS: no region is set. Set AWS_DEFAULT_REGION.")
         self.region: str = self._session.region_name
         self._clients: dict[str, Any] = {}
 
     def call(self, action: str, service: str, method: str, /, **request: Any) -> Any:
         """``action`` is what this is for, such as ``stop the job a``. Throttling is waited out."""
         try:
-            return getattr(self._client(service), method)(**request)
+            return getattr(self.client(service), method)(**request)
         except Exception as error:
             raise _explain(error, action, service) from error
 
-    def _client(self, service: str) -> Any:
+    def client(self, service: str) -> Any:
         from botocore.config import Config
 
         if service not in self._clients:

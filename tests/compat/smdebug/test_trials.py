@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -200,9 +201,16 @@ def test_a_bad_action_is_refused(job, text):
         Collecting(job.trial(), action_str=text)
 
 
+def test_an_action_without_boto3_names_the_extra(job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(stepscope.StepscopeError, match='"sagemaker" extra'):
+        Collecting(job.trial(), action_str='{"name": "sms", "endpoint": "+15550100"}')
+
+
 @pytest.mark.cloud
 def test_actions_stop_the_one_matching_job_and_send_one_message(job, monkeypatch):
     import boto3
+    from botocore import handlers
     from moto import mock_aws
     from moto.sagemaker.models import sagemaker_backends
     from moto.sns.models import sns_backends
@@ -220,10 +228,8 @@ def test_actions_stop_the_one_matching_job_and_send_one_message(job, monkeypatch
             stopped.append(params["TrainingJobName"])
             raise RuntimeError("stopped")
 
-        boto3.setup_default_session()
-        boto3.DEFAULT_SESSION.events.register(
-            "provide-client-params.sagemaker.StopTrainingJob", stop
-        )
+        handler = "provide-client-params.sagemaker.StopTrainingJob", stop
+        monkeypatch.setattr(handlers, "BUILTIN_HANDLERS", [*handlers.BUILTIN_HANDLERS, handler])
         for name in "Mine-1", "Mine-ended", "not-Mine":
             boto3.client("sagemaker", region).create_training_job(
                 TrainingJobName=name,

@@ -2,60 +2,66 @@
 
 import json
 import os
-from importlib import import_module
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from stepscope.compat.smdebug.exceptions import SMDebugValueError
-from stepscope.errors import describe
+from stepscope.errors import StepscopeError, describe
 from stepscope.notices import notify
+from stepscope.storage.aws import Aws
 
 TOPIC = "SMDebugRules"
 
-_NEEDS = {"stoptraining": "training_job_prefix", "email": "endpoint", "sms": "endpoint"}
+_STOP = "stoptraining"
+_NEEDS = {_STOP: "training_job_prefix", "email": "endpoint", "sms": "endpoint"}
 
 
 class Actions:
     """They are taken once. A rule with none never loads boto3."""
 
     def __init__(self, action_str: str, rule_name: str) -> None:
-        self._rule_name, self._topic, self._is_done = rule_name, None, False
-        actions = _parse(action_str)
-        self._prefixes = [target for name, target in actions if name == "stoptraining"]
-        self._sagemaker = _client("sagemaker") if self._prefixes else None
-        if recipients := [each for each in actions if each[0] != "stoptraining"]:
+        self._rule_name = rule_name
+        self._tasks: list[Callable[[str], None]] = []
+        if not (actions := _parse(action_str)):
+            return
+        self._aws = Aws(os.environ.get("AWS_REGION"))
+        if recipients := [each for each in actions if each[0] != _STOP]:
             # Now, as an address gets nothing until its owner has confirmed it.
-            self._sns = _client("sns")
-            self._topic = self._sns.create_topic(Name=TOPIC)["TopicArn"]
+            topic = self._sns("create_topic", Name=TOPIC)["TopicArn"]
             for protocol, endpoint in recipients:
-                self._sns.subscribe(TopicArn=self._topic, Protocol=protocol, Endpoint=endpoint)
+                self._sns("subscribe", TopicArn=topic, Protocol=protocol, Endpoint=endpoint)
+            self._tasks.append(partial(self._publish, topic))
+        self._tasks += (partial(self._stop, prefix) for name, prefix in actions if name == _STOP)
 
     def invoke(self, message: str) -> None:
-        if self._is_done:
-            return
-        self._is_done = True
-        tasks = [(self._stop, prefix) for prefix in self._prefixes]
-        for task, argument in [(self._publish, message)] * bool(self._topic) + tasks:
+        while self._tasks:
             try:
-                task(argument)
-            except Exception as error:
-                notify(f"an action of the rule {self._rule_name} failed: {describe(error)}")
+                self._tasks.pop(0)(message)
+            except StepscopeError as error:
+                notify(f"an action of the rule {self._rule_name} failed. {error}")
 
-    def _publish(self, message: str) -> None:
+    def _sns(self, method: str, **request: str) -> Any:
+        return self._aws.call(f"use the SNS topic {TOPIC}", "sns", method, **request)
+
+    def _publish(self, topic: str, message: str) -> None:
         subject = f"{TOPIC}: {self._rule_name}"[:99]
-        self._sns.publish(TopicArn=self._topic, Subject=subject, Message=message)
+        self._sns("publish", TopicArn=topic, Subject=subject, Message=message)
 
-    def _stop(self, prefix: str) -> None:
-        sagemaker: Any = self._sagemaker
-        pages = sagemaker.get_paginator("list_training_jobs").paginate(
-            NameContains=prefix, StatusEquals="InProgress"
-        )
-        names = (job["TrainingJobName"] for page in pages for job in page["TrainingJobSummaries"])
+    def _stop(self, prefix: str, message: str) -> None:
+        action = f"stop the job that begins with {prefix!r}"
+        call = partial(self._aws.call, action, "sagemaker")
+        request, names = {"NameContains": prefix, "StatusEquals": "InProgress"}, []
+        while True:
+            page = call("list_training_jobs", **request)
+            names += [job["TrainingJobName"] for job in page["TrainingJobSummaries"]]
+            if not page.get("NextToken"):
+                break
+            request["NextToken"] = page["NextToken"]
         running = [name for name in names if name.startswith(prefix)]
         if len(running) != 1:
-            raise LookupError(
-                f"{len(running)} running jobs begin with {prefix!r}, so none was stopped"
-            )
-        sagemaker.stop_training_job(TrainingJobName=running[0])
+            raise StepscopeError(f"Cannot {action}: {len(running)} such jobs are running.")
+        call("stop_training_job", TrainingJobName=running[0])
 
 
 def _parse(action_str: str) -> list[tuple[str, str]]:
@@ -74,7 +80,3 @@ def _parse(action_str: str) -> list[tuple[str, str]]:
             f"more key: {', '.join(f'{name} has {key}' for name, key in _NEEDS.items())}."
         ) from None
     return actions
-
-
-def _client(service: str) -> Any:
-    return import_module("boto3").client(service, region_name=os.environ.get("AWS_REGION"))

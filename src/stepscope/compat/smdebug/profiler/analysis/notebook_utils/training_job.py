@@ -59,7 +59,7 @@ class TrainingJob:
 
     def get_sm_client(self) -> Any:
         """boto3's, or ``None`` for a run that was given by its place."""
-        return self._aws and self._aws._client("sagemaker")
+        return self._aws and self._aws.client("sagemaker")
 
     def get_config_and_profiler_s3_output_path(self) -> tuple[dict[str, Any] | None, str]:
         """The job's ``ProfilerConfig``, and the first of its outputs."""
