@@ -165,6 +165,18 @@ def profiler_config():
     return write
 
 
+def test_a_schedule_from_a_dict_takes_defaults_and_ready_made_modes():
+    given = {"TRAIN": {"start_step": 4}, smd.modes.EVAL: smd.SaveConfigMode(7), "PREDICT": None}
+    assert smd.SaveConfig.from_dict(given, {"save_interval": 2, "start_step": 1}) == smd.SaveConfig(
+        {smd.modes.TRAIN: smd.SaveConfigMode(2, 4), smd.modes.EVAL: smd.SaveConfigMode(7)}
+    )
+
+
+def test_a_collection_can_be_in_a_set_and_take_a_lone_name():
+    lone, listed = (smd.Collection("a", tensor_names=each) for each in ("loss", ["loss"]))
+    assert {lone} == {listed}
+
+
 def test_the_profilers_sections_become_windows(profiler_config):
     assert not ProfilerConfigParser().profiling_enabled
     parser = profiler_config(
@@ -175,11 +187,13 @@ def test_the_profilers_sections_become_windows(profiler_config):
     )
     assert (parser.profiling_enabled, parser.config.local_path) == (True, "MyProf")
     expected = {"steps": [(0, 1), (5, 9)], "seconds": [], "framework": True, "python": False}
-    assert parser.profile(0) == expected
+    assert parser._profile(0) == expected
     timed = {"StartTimeInSecSinceEpoch": time.time() + 1000, "DurationInSeconds": 5}
-    ((begin, end),) = profiler_config(PythonProfilingConfig=json.dumps(timed)).profile(0)["seconds"]
+    ((begin, end),) = profiler_config(PythonProfilingConfig=json.dumps(timed))._profile(0)[
+        "seconds"
+    ]
     assert (begin, end - begin) == (pytest.approx(1000, abs=300), pytest.approx(5))
-    assert profiler_config(off=True, LocalPath="x").profile(0) is False
+    assert profiler_config(off=True, LocalPath="x")._profile(0) is False
 
 
 def test_a_section_is_never_evaluated(profiler_config, tmp_path, capsys):

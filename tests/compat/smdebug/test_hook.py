@@ -30,7 +30,7 @@ SIGNATURES = {
     "has_default_configuration": "",
     "close": "",
     "log_outstanding_timeline_metrics": "",
-    "should_save_tensor_or_collection": "*args, **kwargs",
+    "should_save_tensor_or_collection": "tensor_name='', collection_name=''",
     "save_tensor": "tensor_name, tensor_value, collections_to_write='default'",
     "set_mode": "mode",
     "export_collections": "",
@@ -50,7 +50,7 @@ def spelt(function):
 
 def test_the_signatures_are_those_of_the_page():
     assert {name: spelt(getattr(BaseHook, name)) for name in SIGNATURES} == SIGNATURES
-    assert spelt(smd.Hook).startswith(f"out_dir=None, {OPTIONS}")
+    assert spelt(smd.Hook) == f"out_dir=None, {OPTIONS}"
 
 
 def test_the_base_hook_counts_from_init_step_as_names_repeat(tmp_path):

@@ -63,7 +63,9 @@ class StepUnavailable(SMDebugError):
 
 
 class NoMoreData(SMDebugError):
-    def __init__(self, step: int, mode: ModeKeys, last_step: int, why: str = "has ended") -> None:
+    def __init__(
+        self, step: int, mode: ModeKeys, last_step: int, *, why: str = "has ended"
+    ) -> None:
         last = f"Its last saved step is {last_step}" if last_step >= 0 else "It saved no such step"
         super().__init__(f"Cannot wait for {mode.name} step {step}: the job {why}. {last}.")
         self.step, self.mode, self.last_step = step, mode, last_step

@@ -48,11 +48,13 @@ class Collection(Serial):
     ) -> None:
         self.name = name
         self.include_regex = patterns_in(include_regex)
-        self.tensor_names = set(tensor_names or ())
+        self.tensor_names = (
+            {tensor_names} if isinstance(tensor_names, str) else {*(tensor_names or ())}
+        )
         self.reduction_config = reduction_config
         self.save_config = save_config
         self.save_histogram = as_bool("save_histogram", save_histogram)
-        self.parts: list[tuple[object, str]] = []
+        self._parts: list[tuple[object, str]] = []
         """Modules or layers, each with the side that is wanted: ``input`` or ``output``."""
 
     @property
@@ -90,13 +92,13 @@ class Collection(Serial):
         self, module: object, inputs: bool = False, outputs: bool = True
     ) -> None:
         """Add what goes into or comes out of one PyTorch module."""
-        self.parts += [(module, "input")] * inputs + [(module, "output")] * outputs
+        self._parts += [(module, "input")] * inputs + [(module, "output")] * outputs
 
     def add_keras_layer(self, layer: object, inputs: bool = False, outputs: bool = True) -> None:
         """Add what goes into or comes out of one Keras layer."""
         self.add_module_tensors(layer, inputs, outputs)
 
-    def holds(self, name: str) -> bool:
+    def _holds(self, name: str) -> bool:
         return name in self.tensor_names or any(re.search(p, name) for p in self.include_regex)
 
     def to_json_dict(self) -> dict[str, Any]:
@@ -120,6 +122,9 @@ class Collection(Serial):
             SaveConfig.from_dict(schedule) if schedule else None,
             params.get("save_histogram", True),
         )
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 def patterns_in(given: str | Iterable[str] | None) -> list[str]:

@@ -8,13 +8,13 @@ from stepscope.compat.smdebug.core.serial import Serial
 
 
 class CollectionManager(Serial):
-    built_in: ClassVar[Mapping[str, str | None]] = {"default": None, "all": None, "losses": None}
+    _built_in: ClassVar[Mapping[str, str | None]] = {"default": None, "all": None, "losses": None}
     """The collections that a framework has from the start, and the pattern of each."""
 
     def __init__(
         self, collections: Mapping[str, Collection] | None = None, create_default: bool = True
     ) -> None:
-        defaults = self.built_in.items() if create_default else ()
+        defaults = self._built_in.items() if create_default else ()
         self.collections = {name: Collection(name, pattern) for name, pattern in defaults}
         self.collections |= collections or {}
         self._num_workers = 1

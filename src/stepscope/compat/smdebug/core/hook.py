@@ -76,6 +76,7 @@ class BaseHook:
         save_all: bool = False,
         include_workers: str = "one",
     ) -> None:
+        super().__init__()  # that of a framework's callback, if this is one
         if not out_dir:
             raise SMDebugValueError("A hook needs an out_dir: the folder or URI to save to.")
         if include_workers not in ("one", "all"):
@@ -180,9 +181,11 @@ class BaseHook:
         if self._session:
             self._session.flush()
 
-    def should_save_tensor_or_collection(self, *args: str, **kwargs: str) -> bool:
-        """Whether ``tensor_name`` or ``collection_name`` is saved at the present step."""
-        return self._is_due(*args, **kwargs)
+    def should_save_tensor_or_collection(
+        self, tensor_name: str = "", collection_name: str = ""
+    ) -> bool:
+        """Whether either is saved at the present step."""
+        return bool(self._session and self._session.is_due(tensor_name, collection_name))
 
     def save_tensor(
         self, tensor_name: str, tensor_value: Any, collections_to_write: str | list[str] = "default"
@@ -273,7 +276,7 @@ class BaseHook:
         recorder = None
         if not self.dry_run:
             ranks: Any = self.include_workers
-            profile = self.profiler_config_parser.profile(first)
+            profile = self.profiler_config_parser._profile(first)
             recorder = start(self.out_dir, step=first or None, ranks=ranks, profile=profile)
         self._session = Session(
             self._plan, self._counter, recorder, self.tensorboard_dir, self._states
@@ -291,14 +294,48 @@ class BaseHook:
             notify(f"ignoring a call: the hook of {self.out_dir} is closed, or is a copy.")
         return self._session if self._session and self._pid == os.getpid() else None
 
-    def _is_due(self, tensor_name: str = "", collection_name: str = "") -> bool:
-        return bool(self._session and self._session.is_due(tensor_name, collection_name))
-
     def _close(self, error: BaseException | None) -> None:
         if (session := self._session) and self._pid == os.getpid():
             self._step, self._session = self.step, None
             self._cancel_exit()
             session.close(error)
+
+
+class FrameworkHook(BaseHook):
+    """A hook whose collections are its framework's. ``BaseHook`` describes the arguments."""
+
+    _manager: ClassVar[type[CollectionManager]]
+    _always: ClassVar[list[str]]
+
+    def __init__(
+        self,
+        out_dir: Uri | None = None,
+        export_tensorboard: bool = False,
+        tensorboard_dir: Uri | None = None,
+        dry_run: bool = False,
+        reduction_config: ReductionConfig | None = None,
+        save_config: Schedule | None = None,
+        include_regex: list[str] | None = None,
+        include_collections: list[str] | None = None,
+        save_all: bool = False,
+        include_workers: str = "one",
+    ) -> None:
+        super().__init__(
+            self._manager(),
+            self._always,
+            None,
+            -1,  # the first step is yet to begin
+            out_dir,
+            export_tensorboard,
+            tensorboard_dir,
+            dry_run,
+            reduction_config,
+            save_config,
+            include_regex,
+            include_collections,
+            save_all,
+            include_workers,
+        )
 
 
 def _print_metric(name: str, value: Any) -> None:

@@ -52,8 +52,8 @@ class Plan:
             return
         known = self.manager.collections
         for each in known.values():
-            is_built_in = each.name in (*self.manager.built_in, *self._defaults)
-            if not (is_built_in or each.include_regex or each.tensor_names or each.parts):
+            is_built_in = each.name in (*self.manager._built_in, *self._defaults)
+            if not (is_built_in or each.include_regex or each.tensor_names or each._parts):
                 raise InvalidCollectionConfiguration(each.name)
         for name in self.named:
             if name not in known:
@@ -92,14 +92,14 @@ class Plan:
             each
             for each in (self._enabled or {}).values()
             if each.name == role
-            or each.holds(name)
-            or (part and any(own is part[0] and side == part[1] for own, side in each.parts))
+            or each._holds(name)
+            or (part and any(own is part[0] and side == part[1] for own, side in each._parts))
         ]
 
     def _is_chosen(self, collection: Collection) -> bool:
         if collection.name in (*self._defaults, *self.named) or "all" in self._defaults:
             return True
-        if not self._takes_any or collection.name not in self.manager.built_in:
+        if not self._takes_any or collection.name not in self.manager._built_in:
             return self._takes_any
-        untouched = Collection(collection.name, self.manager.built_in[collection.name])
-        return bool(collection.parts) or collection != untouched
+        untouched = Collection(collection.name, self.manager._built_in[collection.name])
+        return bool(collection._parts) or collection != untouched

@@ -29,13 +29,13 @@ class ReductionConfig(Serial):
         self.save_raw_tensor = as_bool("save_raw_tensor", save_raw_tensor)
         self.save_shape = as_bool("save_shape", save_shape)
 
-    def keys(self) -> list[str]:
+    def _keys(self) -> list[str]:
         """Each reduction and norm, under the name that it is stored by, such as ``abs_l2``."""
         of_magnitudes = (f"abs_{name}" for name in self.abs_reductions + self.abs_norms)
         return [*self.reductions, *self.norms, *of_magnitudes]
 
     def to_json_dict(self) -> dict[str, Any]:
-        words = (key + "_norm" * (key[-2:] in ALLOWED_NORMS) for key in self.keys())
+        words = (key + "_norm" * (key[-2:] in ALLOWED_NORMS) for key in self._keys())
         return {
             "save_raw_tensor": self.save_raw_tensor,
             "reductions": ",".join(words),

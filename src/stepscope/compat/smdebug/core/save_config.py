@@ -35,7 +35,10 @@ class SaveConfigMode(Serial):
         return {key: getattr(self, key) for key in SCHEDULE_KEYS}
 
     @classmethod
-    def from_dict(cls, params: Mapping[str, Any]) -> Self:
+    def from_dict(
+        cls, params: Mapping[str, Any], default_values: Mapping[str, Any] | None = None
+    ) -> Self:
+        params = {**(default_values or {}), **params}
         given = {key: as_int(params.get(key)) for key in SCHEDULE_KEYS}
         given["save_steps"] = [as_int(step) for step in as_list(params.get("save_steps"))]
         return cls(**given)
@@ -84,14 +87,15 @@ class SaveConfig(Serial):
         return {m.name: each and each.to_json_dict() for m, each in self.mode_save_configs.items()}
 
     @classmethod
-    def from_dict(cls, params: Mapping[Any, Any]) -> Self:
-        return cls(
-            {
-                ModeKeys[mode] if isinstance(mode, str) else mode: SaveConfigMode.from_dict(each)
-                for mode, each in params.items()
-                if each is not None
-            }
-        )
+    def from_dict(
+        cls, params: Mapping[Any, Any], default_values: Mapping[str, Any] | None = None
+    ) -> Self:
+        config = cls({})
+        for mode, each in params.items():
+            if isinstance(each, Mapping):
+                each = SaveConfigMode.from_dict(each, default_values)
+            config.set_save_config(ModeKeys[mode] if isinstance(mode, str) else mode, each)
+        return config
 
     @classmethod
     def parse(cls, obj: Any) -> "SaveConfig":

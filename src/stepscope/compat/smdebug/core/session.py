@@ -89,7 +89,7 @@ class Session:
         """Before the first step, this is about that step."""
         self.plan.prepare()
         due = self.plan.due(self.step or self._counter.peek(self.mode))
-        return any(each.name == collection or (name and each.holds(name)) for each in due)
+        return any(each.name == collection or (name and each._holds(name)) for each in due)
 
     def offer(
         self,
@@ -250,6 +250,6 @@ def _keys(collections: Iterable[Collection]) -> set[str]:
     keys: set[str] = set()
     for config in filter(None, (each.reduction_config for each in collections)):
         keys.update(
-            config.keys(), ["tensor"] * config.save_raw_tensor, ["shape"] * config.save_shape
+            config._keys(), ["tensor"] * config.save_raw_tensor, ["shape"] * config.save_shape
         )
     return keys

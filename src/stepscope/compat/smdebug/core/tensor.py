@@ -148,8 +148,8 @@ class Tensor:
             if k in saved.products or reductions.stored(k, saved.reductions) is not None
         ]
         collections = self.trial._catalog.manager.collections.values()
-        configs = (each.reduction_config for each in collections if each.holds(self.name))
-        asked = {key for config in configs if config for key in config.keys()}  # noqa: SIM118
+        configs = (each.reduction_config for each in collections if each._holds(self.name))
+        asked = {key for config in configs if config for key in config._keys()}
         return [key for key in keys if key in asked] or keys
 
     def _prefixed_names(self) -> set[str]:

@@ -54,7 +54,7 @@ class MetricsReaderBase(ABC, Generic[Event]):
         file_suffix_filter: Iterable[str] | None = None,
     ) -> list[Event]:
         """Those that overlap a time, with both of its ends, in order of their beginnings."""
-        start, end = unit.to_microseconds(start_time), unit.to_microseconds(end_time)
+        start, end = unit._to_microseconds(start_time), unit._to_microseconds(end_time)
         return self._events(start, end, event_type, file_suffix_filter)
 
     def get_events_by_step(

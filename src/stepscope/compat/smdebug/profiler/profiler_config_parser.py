@@ -46,7 +46,8 @@ class ProfilerConfig(NamedTuple):
 class ProfilerConfigParser:
     """It reads the file at ``SMPROFILER_CONFIG_PATH``, or else SageMaker's own."""
 
-    def __init__(self) -> None:
+    def __init__(self, framework: object = None) -> None:
+        self.framework = framework
         self.config: ProfilerConfig | None = None
         self._is_disabled = False
         self.load_config()
@@ -65,7 +66,7 @@ class ProfilerConfigParser:
                 config = None if is_disabled else _config(fields)
         self.config, self._is_disabled = config, is_disabled
 
-    def profile(self, first_step: int) -> Profile | None:
+    def _profile(self, first_step: int) -> Profile | None:
         """The same wishes, as ``stepscope.start`` takes them."""
         if self.config is None:
             # A stepscope job disables SageMaker's profiler unasked, as new accounts cannot use it.

@@ -18,7 +18,7 @@ class TimeUnits(Enum):
     MICROSECONDS = 3
     NANOSECONDS = 4
 
-    def to_microseconds(self, time: float) -> float:
+    def _to_microseconds(self, time: float) -> float:
         """Rounded, as seconds in a float can fall just beside the event that they came from."""
         if self is TimeUnits.NANOSECONDS:
             return time / 1000

@@ -6,16 +6,14 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from stepscope.compat.smdebug.core import collection_manager, singleton_utils
-from stepscope.compat.smdebug.core.hook import BaseHook, Schedule
-from stepscope.compat.smdebug.core.reduction_config import ReductionConfig
+from stepscope.compat.smdebug.core.hook import FrameworkHook
 from stepscope.compat.smdebug.exceptions import SMDebugTypeError
-from stepscope.compat.smdebug.profiler.profiler_config_parser import ProfilerConfigParser
 from stepscope.compat.smdebug.pytorch.modules import Modules
 from stepscope.storage.uris import Uri
 
 
 class CollectionManager(collection_manager.CollectionManager):
-    built_in: ClassVar[Mapping[str, str | None]] = {
+    _built_in: ClassVar[Mapping[str, str | None]] = {
         "default": None,
         "all": None,
         "weights": "^(?!gradient).*weight",
@@ -25,41 +23,12 @@ class CollectionManager(collection_manager.CollectionManager):
     }
 
 
-class Hook(BaseHook):
+class Hook(FrameworkHook):
     """A step is one call of a registered model. ``BaseHook`` describes the arguments."""
 
+    _manager = CollectionManager
+    _always: ClassVar[list[str]] = ["losses"]
     _modules: Modules | None = None
-
-    def __init__(
-        self,
-        out_dir: Uri | None = None,
-        export_tensorboard: bool = False,
-        tensorboard_dir: Uri | None = None,
-        dry_run: bool = False,
-        reduction_config: ReductionConfig | None = None,
-        save_config: Schedule | None = None,
-        include_regex: list[str] | None = None,
-        include_collections: list[str] | None = None,
-        save_all: bool = False,
-        include_workers: str = "one",
-        profiler_config_parser: ProfilerConfigParser | None = None,
-    ) -> None:
-        super().__init__(
-            CollectionManager(),
-            ["losses"],
-            profiler_config_parser,
-            -1,  # the first step is yet to begin
-            out_dir,
-            export_tensorboard,
-            tensorboard_dir,
-            dry_run,
-            reduction_config,
-            save_config,
-            include_regex,
-            include_collections,
-            save_all,
-            include_workers,
-        )
 
     def register_module(self, module: nn.Module) -> None:
         """Follow a model: its parameters, their gradients, and what passes through each layer."""

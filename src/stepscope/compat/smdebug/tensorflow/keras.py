@@ -9,11 +9,9 @@ import keras
 import tensorflow as tf
 
 from stepscope.compat.smdebug.core import collection_manager, singleton_utils
-from stepscope.compat.smdebug.core.hook import BaseHook, Schedule
+from stepscope.compat.smdebug.core.hook import FrameworkHook
 from stepscope.compat.smdebug.core.modes import ModeKeys
-from stepscope.compat.smdebug.core.reduction_config import ReductionConfig
 from stepscope.compat.smdebug.exceptions import SMDebugValueError
-from stepscope.compat.smdebug.profiler.profiler_config_parser import ProfilerConfigParser
 from stepscope.compat.smdebug.tensorflow.follower import Follower
 from stepscope.compat.smdebug.tensorflow.passes import INPUTS, PREDICTIONS, numbered
 from stepscope.compat.smdebug.tensorflow.tape import Tape
@@ -26,56 +24,23 @@ _DEFAULTS = ["losses", "metrics", "sm_metrics"]
 
 
 class CollectionManager(collection_manager.CollectionManager):
-    built_in: ClassVar[Mapping[str, str | None]] = {
+    _built_in: ClassVar[Mapping[str, str | None]] = {
         **dict.fromkeys(["default", "all", *_DEFAULTS, "weights", "gradients"]),
         **dict.fromkeys(["inputs", "outputs", "layers", "optimizer_variables"]),
         "biases": "^(?!gradient).*/weights/.*bias",
     }
 
 
-class KerasHook(BaseHook, keras.callbacks.Callback):
+class KerasHook(FrameworkHook, keras.callbacks.Callback):
     """A callback, whose step is a batch or a wrapped tape. ``BaseHook`` describes the arguments."""
 
+    _manager, _always = CollectionManager, _DEFAULTS
     _follower: Follower | None = None
     _is_fitting = False
     _last_logs: _Logs = None
     """Those of the last batch of training, until they are saved as its epoch's."""
     _batch_began: float | None = None
     _evaluation: ExitStack | None = None
-
-    def __init__(
-        self,
-        out_dir: Uri | None = None,
-        export_tensorboard: bool = False,
-        tensorboard_dir: Uri | None = None,
-        dry_run: bool = False,
-        reduction_config: ReductionConfig | None = None,
-        save_config: Schedule | None = None,
-        include_regex: list[str] | None = None,
-        include_collections: list[str] | None = None,
-        save_all: bool = False,
-        include_workers: str = "one",
-        profiler_config_parser: ProfilerConfigParser | None = None,
-    ) -> None:
-        keras.callbacks.Callback.__init__(self)
-        super().__init__(
-            CollectionManager(),
-            _DEFAULTS,
-            profiler_config_parser,
-            -1,  # the first step is yet to begin
-            out_dir,
-            export_tensorboard,
-            tensorboard_dir,
-            dry_run,
-            reduction_config,
-            save_config,
-            include_regex,
-            include_collections,
-            save_all,
-            include_workers,
-        )
-        if session := self._session:
-            self._follower, session.is_driven = Follower(session), True
 
     def has_default_hook_configuration(
         self, default_saved_collections: list[str] = _DEFAULTS
@@ -211,6 +176,11 @@ class KerasHook(BaseHook, keras.callbacks.Callback):
 
     def on_predict_end(self, logs: _Logs = None) -> None:
         self._loop_ended()
+
+    def _start(self) -> None:
+        super()._start()
+        if session := self._session:
+            self._follower, session.is_driven = Follower(session), True
 
     def _do(self, action: Callable[..., object], *args: Any) -> None:
         if self._open_session() and (follower := self._follower):

@@ -70,7 +70,7 @@ class Catalog:
             self._take_ordinary()
             self.manager = _by_role(self.names)
         for each in self.manager.collections.values():
-            each.tensor_names.update(filter(each.holds, self.names))
+            each.tensor_names.update(filter(each._holds, self.names))
 
     @property
     def names(self) -> list[str]:

@@ -15,12 +15,13 @@ class ProfilerTrial:
     def __init__(
         self,
         name: str,
-        dirname: Uri,
+        trial_dir: Uri,
         output_dir: str = "/opt/ml/processing/outputs/",
+        *,
         patience: float | None = None,
     ) -> None:
-        self.name, self.path, self.output_dir = name, os.fspath(dirname), output_dir
-        self._job = ProfiledJob([dirname], patience).require_run()
+        self.name, self.path, self.output_dir = name, os.fspath(trial_dir), output_dir
+        self._job = ProfiledJob([trial_dir], patience).require_run()
         self.system_metrics_reader = self._job.system
         self.framework_metrics_reader = self._job.framework
 

@@ -57,7 +57,7 @@ def create_trial(
         # Here, as a job that only records must not load pandas.
         from stepscope.compat.smdebug.trials.profiler_trial import ProfilerTrial
 
-        return ProfilerTrial(name, path, output_dir, kwargs.get("patience"))
+        return ProfilerTrial(name, path, output_dir, patience=kwargs.get("patience"))
     return Trial(name, path, **kwargs)
 
 
@@ -79,6 +79,7 @@ class Trial:
         check: bool = False,
         index_mode: bool = True,
         cache: bool = False,
+        *,
         patience: float | None = None,
     ) -> None:
         self.name, self.path = name, os.fspath(path)
@@ -114,7 +115,7 @@ class Trial:
                 follower.run.revision,
             )
 
-    def maybe_refresh(self) -> None:
+    def maybe_refresh(self, name: str | None = None) -> None:
         if self.dynamic_refresh and not (self._is_over and self._follower.has_ended):
             self.refresh_data()
 
@@ -137,10 +138,10 @@ class Trial:
         if show_prefixed_tensors:
             names += [each for name in names for each in Tensor(name, self)._prefixed_names()]
         if regex is not None:
-            names = [*filter(Collection("", patterns_in(regex)).holds, names)]
+            names = [*filter(Collection("", patterns_in(regex))._holds, names)]
         if collection is not None:
             own = collection if isinstance(collection, Collection) else self.collection(collection)
-            names = [*filter(own.holds, names)]
+            names = [*filter(own._holds, names)]
         return sorted(names)
 
     def has_tensor(self, tname: str) -> bool:
@@ -202,7 +203,7 @@ class Trial:
             last = max(self._catalog.mode_steps[mode], default=-1)
             if step < last:
                 raise StepUnavailable(step, mode)
-            raise NoMoreData(step, mode, last, self._follower.why_lost or "has ended")
+            raise NoMoreData(step, mode, last, why=self._follower.why_lost or "has ended")
 
     def inputs(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
         return self._numbered("inputs", step, mode)
@@ -256,7 +257,7 @@ class Trial:
             yield from sorted(each for each in saved if step <= each < reached)
             last = max(saved, default=-1)
             if is_over and last + 1 < end and (why := self._follower.why_lost):
-                raise NoMoreData(max(step, last + 1), GLOBAL, last, why)
+                raise NoMoreData(max(step, last + 1), GLOBAL, last, why=why)
             step = reached
 
     def _numbered(self, kind: str, step: int, mode: ModeKeys) -> list[NDArray[Any]]:

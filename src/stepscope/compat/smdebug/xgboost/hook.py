@@ -8,7 +8,7 @@ import xgboost
 from xgboost.callback import TrainingCallback
 
 from stepscope.compat.smdebug.core import collection_manager, singleton_utils
-from stepscope.compat.smdebug.core.hook import BaseHook, Schedule
+from stepscope.compat.smdebug.core.hook import FrameworkHook, Schedule
 from stepscope.compat.smdebug.core.reduction_config import ReductionConfig
 from stepscope.compat.smdebug.core.session import Session
 from stepscope.compat.smdebug.exceptions import SMDebugValueError
@@ -18,6 +18,7 @@ from stepscope.frameworks.xgboost import as_matrix, predictions
 from stepscope.notices import notify
 from stepscope.storage.uris import Uri
 
+_DEFAULTS = ["metrics"]
 _PARTS: Mapping[tuple[str, ...], tuple[Callable[..., tensors.Named], str | None]] = {
     ("hyperparameters",): (tensors.hyperparameters, "hyperparameters"),
     ("feature_importance",): (tensors.importances, None),
@@ -29,7 +30,7 @@ _PARTS: Mapping[tuple[str, ...], tuple[Callable[..., tensors.Named], str | None]
 
 
 class CollectionManager(collection_manager.CollectionManager):
-    built_in: ClassVar[Mapping[str, str | None]] = {
+    _built_in: ClassVar[Mapping[str, str | None]] = {
         "default": None,
         "all": None,
         "metrics": "^[^/]+-[^/]+$",
@@ -44,7 +45,7 @@ class CollectionManager(collection_manager.CollectionManager):
     }
 
 
-class Hook(BaseHook, TrainingCallback):
+class Hook(FrameworkHook, TrainingCallback):
     """A callback, whose step is a boosting round. ``BaseHook`` describes the other arguments.
 
     Args:
@@ -53,7 +54,7 @@ class Hook(BaseHook, TrainingCallback):
         validation_data: Likewise, for ``predictions`` and ``labels``.
     """
 
-    _interval = 10
+    _manager, _always, _interval = CollectionManager, _DEFAULTS, 10
     _train_data = _validation_data = None
     _may_resume = False
 
@@ -73,14 +74,9 @@ class Hook(BaseHook, TrainingCallback):
         train_data: Any = None,
         validation_data: Any = None,
     ) -> None:
-        TrainingCallback.__init__(self)
         self.hyperparameters = hyperparameters
         self.train_data, self.validation_data = train_data, validation_data
         super().__init__(
-            CollectionManager(),
-            ["metrics"],
-            None,
-            -1,  # the first step is yet to begin
             out_dir,
             export_tensorboard,
             tensorboard_dir,
@@ -110,8 +106,7 @@ class Hook(BaseHook, TrainingCallback):
         self._validation_data = _matrix(data)
 
     def has_default_hook_configuration(
-        self,
-        default_saved_collections: list[str] = ["metrics"],  # noqa: B006 (it is only read)
+        self, default_saved_collections: list[str] = _DEFAULTS
     ) -> bool:
         return super().has_default_hook_configuration(default_saved_collections)
 
@@ -155,7 +150,7 @@ class Hook(BaseHook, TrainingCallback):
     def _offer_model(self, session: Session, booster: Any) -> None:
         """Each part is worked out only for a collection that may want it, as it can be costly."""
         # One that the script has given patterns or names of its own may want anything.
-        built_in = CollectionManager.built_in
+        built_in = CollectionManager._built_in
         due = {c.name if c.include_regex == [built_in.get(c.name)] else "all" for c in session.due}
         for takers, (make, argument) in _PARTS.items():
             arguments = [getattr(self, argument)] if argument else []

@@ -150,7 +150,7 @@ class TimelineCharts(SystemChart):
         return begin, end
 
     def _tracks(self, begin: float, end: float, suffix: str = "") -> list[Track]:
-        first, last = map(TimeUnits.SECONDS.to_microseconds, (begin, end))
+        first, last = map(TimeUnits.SECONDS._to_microseconds, (begin, end))
         reader = self.framework_metrics_reader
         return reader._tracks(first, last, [suffix]) if reader else []
 
