@@ -101,6 +101,11 @@ def test_a_script_that_is_killed_says_how(write):
     assert (status.exit_code, status.reason) == (137, "it was killed, perhaps for lack of memory")
 
 
+def test_an_error_about_a_name_that_is_not_text_is_still_the_reason(write):
+    job = stepscope.Job(write("train.py", r"raise ValueError('bad\udcff.png')"))
+    assert job.submit(wait=False).wait().reason == r"ValueError: bad\udcff.png"
+
+
 def test_a_script_runs_as_python_would_run_it(write, project):
     write("src/json.py", "OWN = True")
     write("random.py", "raise SystemExit('the supervisor must not import this')")
@@ -135,6 +140,8 @@ def test_its_url_is_a_dashboard_of_its_run(write):
         finally:
             server.kill()
     assert figure["data"][0]["y"] == [2, 1]
+    with pytest.raises(ValueError, match="Only a SageMaker job"):
+        job.url(domain="d-1", user_profile="you")
 
 
 @pytest.mark.slow

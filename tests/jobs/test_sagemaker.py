@@ -143,6 +143,8 @@ def test_the_three_forms_of_tensorboards_url(sagemaker):
     signed, state = job.url(domain="d-2", user_profile="you").split("&redirect=TensorBoard&state=")
     assert signed == "https://d-2.studio.us-east-1.sagemaker.aws/auth?token=you"
     assert base64.b64decode(state).decode() == path
+    with pytest.raises(ValueError, match="both a domain and a user profile"):
+        job.url(domain="d-2")
     enter_studio()
     assert job.url() == f"https://d-1.studio.us-east-1.sagemaker.aws{path}"
 

@@ -4,7 +4,8 @@ import subprocess
 import threading
 import zipfile
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -106,6 +107,34 @@ def test_a_notebook_from_a_url_is_saved_up_to_the_cell_that_failed(write, projec
     saved = nbformat.read(project / "out" / "my book.out.ipynb", 4)
     kinds = [[each.output_type for each in cell.outputs] for cell in saved.cells]
     assert kinds == [["stream"], ["error"], []]
+
+
+def test_a_script_whose_download_is_cut_short_is_not_run():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "1000")
+            self.end_headers()
+            self.wfile.write(b"import torch\n")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for name, cause in ("train.py", "IncompleteRead"), ("my train.py", "InvalidURL"):
+            with pytest.raises(StorageError, match=f"Cannot download .*{cause}"):
+                stepscope.Job(f"http://127.0.0.1:{server.server_port}/{name}").submit()
+        server.shutdown()
+
+
+def test_paths_are_taken_wherever_text_is(write, project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    write("data/big.bin")
+    options = {"output": Path("s3://runs") / "a", "exclude": [Path("data")], "backend": "ray"}
+    job = stepscope.Job(write("train.py"), requirements=f"~/{write('needs.txt')}", **options)
+    planned = job.dry_run()
+    assert planned["request"]["metadata"] == {"stepscope_output": "s3://runs/a"}
+    assert sorted(planned["files"]) == ["needs.txt", "train.py"]
+    local = stepscope.Job("train.py", requirements=[Path("a.whl")]).dry_run()
+    assert local["request"]["requirements"] == ["a.whl"]
 
 
 @pytest.mark.parametrize(

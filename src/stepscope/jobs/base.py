@@ -72,6 +72,9 @@ class Backend(ABC):
     @abstractmethod
     def url(self, key: str) -> str: ...
 
+    def presigned_url(self, key: str, domain: str, user_profile: str) -> str:
+        raise ConfigError(f"Only a SageMaker job has a presigned URL, and this one is {self.name}.")
+
     def rounds(self, key: str, *, follow: bool) -> Iterator[None]:
         """Paces a reader of logs. The last round begins after the job has ended."""
         while True:

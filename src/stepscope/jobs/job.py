@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
@@ -19,7 +18,7 @@ from stepscope.jobs.recipe import Recipe
 from stepscope.jobs.spec import Status
 from stepscope.notices import notify
 from stepscope.rules.settings import hint
-from stepscope.storage.uris import Uri
+from stepscope.storage.uris import Uri, as_text
 
 
 class Job:
@@ -69,7 +68,7 @@ class Job:
             raise TypeError("args and exclude must be lists, not text.")
         self._backend, self._key = _backend_named(backend).configured(options), ""
         self._recipe: Recipe | None = Recipe(
-            entry=os.fspath(entry),
+            entry=as_text(entry),
             args=[str(each) for each in args],
             source=None if source is None else Path(source).expanduser(),
             git=None if git is None else os.fspath(git),
@@ -79,8 +78,8 @@ class Job:
             requirements=requirements,
             nodes=nodes,
             processes=processes,
-            output=None if output is None else os.fspath(output),
-            exclude=list(exclude),
+            output=None if output is None else as_text(output),
+            exclude=[os.fspath(each) for each in exclude],
             record=record,
         )
 
@@ -163,13 +162,16 @@ class Job:
             self._backend.stop(self._key)
         return self.wait() if wait else self.status()
 
-    def url(self, **options: str) -> str:
+    def url(self, *, domain: str | None = None, user_profile: str | None = None) -> str:
         """Where to watch the job. A local job's dashboard is served by this process.
 
-        ``options`` are the backend's: a SageMaker ``domain`` and ``user_profile`` presign it.
+        For a SageMaker job, the id of a ``domain`` and a ``user_profile`` in it presign the URL.
         """
-        backend = self._backend.configured(asdict(self._backend) | options) if options else None
-        return (backend or self._backend).url(self._submitted())
+        if not (domain or user_profile):
+            return self._backend.url(self._submitted())
+        if not (domain and user_profile):
+            raise ConfigError("A presigned URL needs both a domain and a user profile.")
+        return self._backend.presigned_url(self._submitted(), domain, user_profile)
 
     def __repr__(self) -> str:
         return f"<Job {self.id if self._key else 'not submitted'}>"

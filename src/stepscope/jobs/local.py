@@ -17,11 +17,12 @@ from typing import Any, ClassVar
 import psutil
 
 from stepscope.errors import ConfigError, NotFoundError, StorageError
-from stepscope.jobs import bundle, history
+from stepscope.jobs import bundle
 from stepscope.jobs.base import Backend, Launch
 from stepscope.jobs.inside import processes
 from stepscope.jobs.spec import ENDING, LAUNCHER, STOPPED, Spec, Status, ending_in
 from stepscope.storage.local import LocalStore, reason
+from stepscope.storage.settings import jobs_folder
 from stepscope.storage.uris import open_store
 
 
@@ -46,9 +47,9 @@ class Local(Backend):
         return {name: getattr(spec, name) for name in shown} | {"env": launch.env}
 
     def submit(self, launch: Launch, request: dict[str, Any]) -> str:
-        home = history.folder() / launch.spec.name
+        home = jobs_folder() / launch.spec.name
         try:
-            history.folder().mkdir(0o700, parents=True, exist_ok=True)
+            jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
             for name, file in (launch.files | bundle.launcher_files(launch.spec)).items():
                 (path := home / name).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(file) if isinstance(file, bytes) else shutil.copy(file, path)
@@ -133,7 +134,7 @@ class Local(Backend):
         return None
 
     def _home(self, key: str) -> Path:
-        home = history.folder() / key
+        home = jobs_folder() / key
         if Path(key).name != key or not (home / "process.json").is_file():
-            raise NotFoundError(f"There is no job named {key!r} in {history.folder()}.")
+            raise NotFoundError(f"There is no job named {key!r} in {jobs_folder()}.")
         return home

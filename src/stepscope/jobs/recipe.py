@@ -84,7 +84,7 @@ class Recipe:
                 files[name := f".stepscope-{listing.name}"] = listing
             spec.requirements = ["--requirement", name]
         elif self.requirements and not isinstance(self.requirements, str | os.PathLike):
-            spec.requirements = list(self.requirements)
+            spec.requirements = [os.fspath(each) for each in self.requirements]
         return Launch(spec, self.env, {f"{SOURCE}/{name}": path for name, path in files.items()})
 
     def _find_code(self, scratch: Path, is_local: bool) -> tuple[Path, str]:
@@ -106,7 +106,7 @@ class Recipe:
             return usual.resolve() if usual.is_file() and not is_local else None
         if not isinstance(self.requirements, str | os.PathLike):
             return None
-        for path in folder / self.requirements, Path(self.requirements):
+        for path in folder / self.requirements, Path(self.requirements).expanduser():
             if path.is_file():
                 return path.resolve()
         raise NotFoundError(f"Cannot read {self.requirements}: there is no such requirements file.")

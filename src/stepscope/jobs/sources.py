@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Sequence
+from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 from urllib.request import urlopen
@@ -47,7 +48,9 @@ def download(url: str, folder: Path) -> None:
         try:
             with urlopen(url, timeout=60) as reply:
                 data = reply.read(MAX_BYTES + 1)
-        except OSError as error:
+                if len(data) <= MAX_BYTES:
+                    reply.read()  # only a read with no limit raises if the reply was cut short
+        except (OSError, HTTPException) as error:
             raise StorageError(f"Cannot download {url}: {describe(error)}.") from None
     else:
         store, name = open_parent(url)

@@ -1,4 +1,4 @@
-"""What the environment may say about storage. ``docs/storage.md`` lists it."""
+"""The folders, bounds and times that the environment may set."""
 
 import math
 import os
@@ -16,6 +16,10 @@ def spool_folder() -> Path:
 
 def cache_folder() -> Path:
     return _folder("STEPSCOPE_CACHE_DIR", platformdirs.user_cache_path("stepscope") / "reads")
+
+
+def jobs_folder() -> Path:
+    return _folder("STEPSCOPE_JOBS_DIR", platformdirs.user_state_path("stepscope") / "jobs")
 
 
 def cache_bytes() -> int:

@@ -1,6 +1,5 @@
 """Copying what a job writes in its working folder to its output, since the machine will go."""
 
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from stepscope.errors import StorageError, describe
+from stepscope.errors import StorageError
 from stepscope.jobs.ignoring import walk
-from stepscope.notices import notify
 from stepscope.storage import settings
 from stepscope.storage.copying import Copier
+from stepscope.storage.follower import Follower
 from stepscope.storage.local import LocalStore, reason
 from stepscope.storage.retries import persist
 from stepscope.storage.store import Entry, Store
@@ -44,29 +43,22 @@ class _Written(LocalStore):
 def mirroring(home: Path, exclude: Sequence[str], output: Store) -> Iterator[None]:
     """The last pass takes as long as it has to, and raises if it fails."""
     copier = Copier(_Written(Path.cwd(), exclude), output, lambda done, planned: None)
-    lock, ended = FileLock(home / "mirror.lock"), threading.Event()  # ranks may share the folder
+    lock = FileLock(home / "mirror.lock")  # ranks may share the folder
     longest = settings.upload_interval()
 
-    def follow() -> None:
-        pause, is_failing = _INTERVAL, False
-        while not ended.wait(min(pause, longest)):
+    def make_pass(last: bool) -> None:
+        if not last:
             began = time.monotonic()
-            try:
-                with lock:
-                    copier.run(thrifty=True)
-                is_failing = False
-            except Exception as error:
-                if not is_failing:
-                    notify(f"could not mirror the job's files, and will retry. {describe(error)}")
-                is_failing = True
-            pause = max(_INTERVAL, _REST * (time.monotonic() - began))
+            with lock:
+                copier.run(thrifty=True)
+            follower.stopping.wait(min(_REST * (time.monotonic() - began), longest) - _INTERVAL)
 
-    thread = threading.Thread(target=follow, name="stepscope-mirror", daemon=True)
-    thread.start()
+    follower = Follower("mirror", make_pass, _INTERVAL)
+    follower.start()
     try:
         yield
     finally:
-        ended.set()
-        thread.join()
+        follower.stopping.set()
+        follower.join()
         with lock:
             persist(copier.run)

@@ -51,20 +51,17 @@ def make_default_bucket(aws: Aws, bucket: str) -> None:
         raise RefusedError(f"{error} Or the bucket belongs to another account.") from error
 
 
-def tensorboard_url(aws: Aws, job: str, domain: str | None, user_profile: str | None) -> str:
-    """Direct in Studio, presigned for a domain and a profile, and otherwise the console's."""
+def tensorboard_url(aws: Aws, job: str, **who: str) -> str:
+    """Direct in Studio, presigned if it is said for whom, and otherwise the console's."""
     path = "/tensorboard/default/data/plugin/sagemaker_data_manager/add_folder_or_job"
     path += f"?Redirect=True&Name={job}"
     studio = _notebook()
     if studio.get("DomainId") and studio.get("UserProfileName"):
         return f"https://{studio['DomainId']}.studio.{aws.region}.sagemaker.aws{path}"
-    if domain and user_profile:
-        who = {"DomainId": domain, "UserProfileName": user_profile}
+    if who:
         reply = aws.call("presign a URL", "sagemaker", "create_presigned_domain_url", **who)
         state = base64.b64encode(path.encode()).decode()
         return f"{reply['AuthorizedUrl']}&redirect=TensorBoard&state={state}"
-    if domain or user_profile:
-        raise ConfigError("A presigned URL needs both a domain and a user profile.")
     console = f"https://{aws.region}.console.aws.amazon.com/sagemaker/home?region={aws.region}"
     return f"{console}#/tensor-board-landing/{job}"
 

@@ -93,7 +93,12 @@ class SageMaker(Options, Backend):
                 raise
 
     def url(self, key: str) -> str:
-        return account.tensorboard_url(self._aws, key, self.domain, self.user_profile)
+        return account.tensorboard_url(self._aws, key)
+
+    def presigned_url(self, key: str, domain: str, user_profile: str) -> str:
+        return account.tensorboard_url(
+            self._aws, key, DomainId=domain, UserProfileName=user_profile
+        )
 
     def _bucket(self, launch: Launch) -> str | None:
         given = (self.bucket, self.artifacts, launch.spec.output)

@@ -40,8 +40,6 @@ class Options:
     hook_collections: dict[str, Any] = field(default_factory=dict)
     profiler: bool = False
     profiler_interval_ms: int | None = None
-    domain: str | None = None
-    user_profile: str | None = None
 
 
 def source_key(spec: Spec) -> str:

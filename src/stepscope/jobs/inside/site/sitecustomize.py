@@ -23,8 +23,9 @@ def note_error() -> None:
     error = getattr(sys, "last_value", None)
     if error is not None and os.getpid() == PID:
         text = f"{type(error).__name__}: {error}".rstrip(": ")
+        text = text if len(text) < 800 else f"{text[:300]} ... {text[-480:]}"
         with suppress(OSError), Path(os.environ["STEPSCOPE_JOB"], "error.txt").open("xb") as file:
-            file.write((text if len(text) < 800 else f"{text[:300]} ... {text[-480:]}").encode())
+            file.write(text.encode(errors="backslashreplace"))
 
 
 def recorded(action: Callable[[Any], Any]) -> Any:
