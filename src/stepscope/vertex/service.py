@@ -99,6 +99,7 @@ def endpoint(location: str) -> str:
 
 def _connect(client: Any, location: str) -> Any:
     transport = client.get_transport_class("grpc")
+    # For tests only, as Google's client has no variable that names another server.
     if emulator := os.environ.get("STEPSCOPE_VERTEX_EMULATOR_HOST"):
         import grpc
 

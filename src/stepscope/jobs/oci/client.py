@@ -31,6 +31,7 @@ class Client:
             self.region: str = region or config.get("region") or options["signer"].region
             config["region"] = self.region
             options["retry_strategy"] = oci.retry.DEFAULT_RETRY_STRATEGY  # it waits out throttling
+            # For tests only, as the SDK has no variable that names another server.
             options["service_endpoint"] = os.environ.get("STEPSCOPE_OCI_ENDPOINT") or None
             self._jobs = oci.data_science.DataScienceClient(config, **options)
             self._logs = oci.loggingsearch.LogSearchClient(config, **options)
