@@ -81,6 +81,15 @@ def test_following_waits_for_the_logdir_outlasts_an_outage_and_drains(bucket, tm
     assert capsys.readouterr().err.count("the store is down") == 1
 
 
+def test_the_command_fails_if_its_last_pass_does(tmp_path):
+    source, dest = tmp_path / "source", tmp_path / "dest"
+    command = [sys.executable, "-m", "stepscope", "sync", source, dest, "--follow"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert "Following" in process.stdout.readline()
+        process.send_signal(signal.SIGTERM)  # the source never appeared
+    assert process.returncode == 2
+
+
 def test_the_command_makes_a_last_pass_when_it_is_told_to_stop(tmp_path):
     source, dest = tmp_path / "source", tmp_path / "dest"
     command = [sys.executable, "-m", "stepscope", "sync", source, dest, "--follow"]

@@ -10,7 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
-from stepscope.errors import RefusedError
+from stepscope.errors import RefusedError, StorageError
 from stepscope.notices import notify
 from stepscope.record import lifetime
 from stepscope.storage import settings
@@ -32,6 +32,8 @@ class Sync:
     def __init__(self) -> None:
         self.files = 0
         self.bytes = 0
+        self.error: Exception | None = None
+        """Once one that follows is closed, why its last pass failed, if it did."""
         self._lock = threading.Lock()
         self._planned = 0
         self._on_progress: Callable[[], None] = lambda: None
@@ -44,8 +46,10 @@ class Sync:
             self._cancel_exit()
             thread.stopping.set()
             thread.join(settings.close_timeout())
+            self.error = thread.error
             if thread.is_alive():
-                notify("sync had not finished in time. Run it again to copy the rest.")
+                self.error = StorageError("sync had not finished in time.")
+                notify(f"{self.error} Run it again to copy the rest.")
 
     def __enter__(self) -> Self:
         return self

@@ -36,6 +36,8 @@ def sync(
         _copy(result, follow)
     else:
         _upload(result, follow)
+    if result.error:
+        raise typer.Exit(BAD_INPUT)
 
 
 def _copy(copy: "Sync", follow: bool) -> None:
@@ -55,8 +57,6 @@ def _upload(upload: "Upload", follow: bool) -> None:
     print(f"Uploaded {sent} ({upload.bytes:,} bytes).")
     for run, tag, reason, number in upload.skipped:
         print(literal(f"Skipped {number:,} of {tag} in {run}: {reason}.").plain)
-    if upload.error:
-        raise typer.Exit(BAD_INPUT)
 
 
 def _wait_until_stopped() -> None:
