@@ -209,7 +209,7 @@ def stragglers(delay, count=1000, ranks=8):
         seconds[:, 1 if rank == 5 else 2] += late
         waiting[:, 2] = late * (rank != 5)
         times[rank] = StepTimes(numbers, seconds, waiting, numbers < 0, numbers >= 5)
-    return [*Straggler().review(SimpleNamespace(ranks=[*times], step_times=lambda: times))]
+    return [*Straggler().review(SimpleNamespace(ranks=[*times], _step_times=lambda: times))]
 
 
 def test_a_rank_that_slows_down_midway_is_named_from_then_on():

@@ -10,6 +10,16 @@ from stepscope.rules.loss_not_decreasing import LossNotDecreasing
 from stepscope.rules.loss_spike import LossSpike
 from stepscope.rules.non_finite import NonFiniteRule
 from stepscope.rules.not_updating import NotUpdating
+from stepscope.rules.optional.all_zero import AllZero
+from stepscope.rules.optional.class_imbalance import ClassImbalance
+from stepscope.rules.optional.confusion import Confusion
+from stepscope.rules.optional.feature_overweight import FeatureOverweight
+from stepscope.rules.optional.input_mean import InputMean
+from stepscope.rules.optional.similar_across_runs import SimilarAcrossRuns
+from stepscope.rules.optional.tensor_variance import TensorVariance
+from stepscope.rules.optional.token_share import TokenShare
+from stepscope.rules.optional.tree_depth import TreeDepth
+from stepscope.rules.optional.unchanged_tensor import UnchangedTensor
 from stepscope.rules.overfit import Overfit
 from stepscope.rules.overtraining import Overtraining
 from stepscope.rules.poor_initialization import PoorInitialization
@@ -26,17 +36,23 @@ from stepscope.rules.speed.slow_start import SlowStart
 from stepscope.rules.speed.step_outlier import StepOutlier
 from stepscope.rules.speed.straggler import Straggler
 from stepscope.rules.stalled import Stalled
+from stepscope.rules.stored import SavedTensor, StoredRun
 from stepscope.rules.update_ratio import UpdateRatio
 from stepscope.rules.vanishing_gradient import VanishingGradient
 
 __all__ = [
+    "AllZero",
     "BatchSize",
+    "ClassImbalance",
+    "Confusion",
     "CpuBottleneck",
     "DeadUnits",
     "DuplicateData",
     "Exploding",
+    "FeatureOverweight",
     "GradientAccumulating",
     "InputBottleneck",
+    "InputMean",
     "InputNotNormalized",
     "IoBottleneck",
     "LoadBalance",
@@ -53,10 +69,17 @@ __all__ = [
     "ReplicaDrift",
     "Rule",
     "SaturatedActivation",
+    "SavedTensor",
+    "SimilarAcrossRuns",
     "SlowStart",
     "Stalled",
     "StepOutlier",
+    "StoredRun",
     "Straggler",
+    "TensorVariance",
+    "TokenShare",
+    "TreeDepth",
+    "UnchangedTensor",
     "UpdateRatio",
     "VanishingGradient",
     "default_rules",

@@ -1,11 +1,11 @@
 """What a rule is."""
 
-import re
 from collections.abc import Iterable
 from typing import ClassVar
 
 from stepscope.records import Finding, Record
 from stepscope.rules.stored import StoredRun
+from stepscope.rules.words import snake_case
 
 NOT_MEASURED = "not_measured"
 
@@ -23,8 +23,15 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if not hasattr(cls, "name"):
-            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        if "name" not in vars(cls):  # or all the rules with one parent would share its name
+            cls.name = snake_case(cls.__name__)
+        try:
+            issubclass(Rule, cls.observes)
+        except TypeError:
+            raise TypeError(
+                f"{cls.__name__}.observes must be a tuple of record types, such as (Scalar,), "
+                f"not {cls.observes!r}."
+            ) from None
 
     def observe(self, record: Record) -> Iterable[Finding]:
         """Take the next record, of any type in ``stepscope.records.Record``."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from stepscope.records import Finding, Record, Units
 from stepscope.rules.base import Rule
@@ -17,14 +17,13 @@ class _Silence(NamedTuple):
     samples: int
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DeadUnits(Rule):
     """Nearly all of the units that a layer feeds to a ReLU are never positive.
 
     Half of a healthy deep layer's can be. Small batches are added up over several looks.
     """
 
-    name: ClassVar[str] = "dead_units"
     observes = (Units,)
     at_start: Share = 0.7
     """The share that is too much before any training."""

@@ -15,6 +15,7 @@ from stepscope.rules.skimming import CHUNKED, Chunk, SkimmingRule, Stream, skims
 from stepscope.rules.stored import StoredRun
 
 _REMEMBERED = 100
+_REQUIRED = ("rule", "message")
 
 
 class Diagnosis:
@@ -104,7 +105,7 @@ def _storable(finding: object) -> Finding:
     if not isinstance(finding, Finding):
         raise TypeError(f"it yielded {type(finding).__name__} instead of a Finding")
     for name in ("rule", "message", "layer", "tag", "advice"):
-        if not isinstance(getattr(finding, name), str | None):
+        if not isinstance(getattr(finding, name), str if name in _REQUIRED else str | None):
             raise TypeError(f"its finding's {name} is not a string")
     if not isinstance(finding.evidence, Mapping | None):
         raise TypeError("its finding's evidence is not a mapping")

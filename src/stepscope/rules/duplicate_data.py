@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from stepscope.records import Batch, Finding, Flag, Update
 from stepscope.rules.base import Rule, not_measured
@@ -23,11 +23,9 @@ class Alike(NamedTuple):
     steps: list[int]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DuplicateData(Rule):
     """Copies of one model were given the same changing inputs, at every step that was sampled."""
-
-    name: ClassVar[str] = "duplicate_data"
 
     def review(self, run: StoredRun) -> Iterator[Finding]:
         if len(run.ranks) < 2:

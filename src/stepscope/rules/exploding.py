@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,11 +93,10 @@ class _Growth:
         return self._steps[len(sizes) - 1], level
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Exploding(SkimmingRule):
     """A training loss, the gradients or the weights have grown far beyond where they began."""
 
-    name: ClassVar[str] = "exploding"
     observes = (Scalar, Update)
     factor: float = 10.0
     """How many times, for a loss. Norms, and losses that need not fall, get a hundred times it."""

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding, Flag, Record, Update
 from stepscope.rules.layers import common_layer
 from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GradientAccumulating(SkimmingRule):
     """An optimizer's gradients survived from one of its steps into the next, again and again."""
 
-    name: ClassVar[str] = "gradient_accumulating"
     observes = (Update,)
     patience: int = 3
     """How many times, among the last ten times as many steps."""

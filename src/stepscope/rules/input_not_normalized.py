@@ -3,17 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding, Input, Record
 from stepscope.rules.base import Rule
 
 
-@dataclass
+@dataclass(kw_only=True)
 class InputNotNormalized(Rule):
     """What reaches a model's first weights is far from the scale of 1, in its first two batches."""
 
-    name: ClassVar[str] = "input_not_normalized"
     observes = (Input,)
     largest: float = 12.0
     """The root mean square above which it is too large."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar, Units, Update
 from stepscope.rules.base import not_measured
@@ -15,11 +14,10 @@ _FEWEST_POINTS_LIVE = 80
 _NOISIEST = 0.15
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LossNotDecreasing(SkimmingRule):
     """No training loss has fallen much since the start, and none is falling now."""
 
-    name: ClassVar[str] = "loss_not_decreasing"
     observes = (Scalar, Units, Update)
     fall: Share = 0.25
     """A loss that has lost this share of its starting level has learnt something."""

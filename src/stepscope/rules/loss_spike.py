@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median
-from typing import ClassVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -88,14 +87,13 @@ class _Curve:
         return max(rise * size / then if then > size else rise for rise, then in self.rises)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LossSpike(SkimmingRule):
     """A training loss rose far above its level, the median of the last few points.
 
     The rise must pass three tests, each of which keeps one kind of healthy run quiet.
     """
 
-    name: ClassVar[str] = "loss_spike"
     observes = (Scalar,)
     deviations: float = 8.0
     """How many times the typical distance from the level: for noisy losses."""

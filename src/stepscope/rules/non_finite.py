@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _WORDS = {"nan": "NaN", "inf": "infinite", "-inf": "minus infinity"}
 _MAX_HELD_BACK = 40  # a loss scaler halves its scale each time, so by now that is not the cause
 
 
-@dataclass
+@dataclass(kw_only=True)
 class NonFiniteRule(SkimmingRule):
     """A NaN or an infinity reached the loss, a gradient or a weight.
 
@@ -23,7 +23,7 @@ class NonFiniteRule(SkimmingRule):
     does, the step's sightings say where it began: the first that healthy steps did not also have.
     """
 
-    name: ClassVar[str] = "non_finite"
+    name = "non_finite"
     observes = (NonFinite, Scalar, Update)
 
     def __post_init__(self) -> None:

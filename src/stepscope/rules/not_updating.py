@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
 from itertools import product
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,11 +82,10 @@ class _Group:
     flags: list[int] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class NotUpdating(SkimmingRule):
     """A trainable parameter has stood still for ``patience`` steps. Frozen ones are left alone."""
 
-    name: ClassVar[str] = "not_updating"
     observes = (TensorStats, Update)
     patience: int = 20
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
-from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar
 from stepscope.rules.base import not_measured
@@ -12,11 +11,10 @@ from stepscope.rules.curves import Block, Curve, Losses
 from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Overfit(SkimmingRule):
     """A validation loss has risen from its best and stayed there, while the training loss fell."""
 
-    name: ClassVar[str] = "overfit"
     observes = (Scalar,)
     rise: float = 0.15
     """By what share of its best, or of a third of all that it had gained if that is more."""

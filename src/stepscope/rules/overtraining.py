@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar
 from stepscope.rules.curves import Curve, Losses
@@ -10,14 +9,13 @@ from stepscope.rules.settings import Share
 from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Overtraining(SkimmingRule):
     """A validation loss that once fell has gained nothing for most of the run.
 
     A model that has converged is not broken, so this is no more than information.
     """
 
-    name: ClassVar[str] = "overtraining"
     observes = (Scalar,)
     share: Share = 0.6
     """Of the run so far, how much has been in vain."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from stepscope.records import Finding, Input, Record, TensorStats, Units, Update
 from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
@@ -32,11 +32,10 @@ class _Layer(NamedTuple):
         return std * math.sqrt(self.weights.count / self.units.count)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PoorInitialization(SkimmingRule):
     """At step 0 a layer's units are all alike, or the signal swells or fades through the layers."""
 
-    name: ClassVar[str] = "poor_initialization"
     observes = (Input, Units, TensorStats, Update)
     growth: float = 8.0
     """How many times its input, or 1, a layer's output may be."""
@@ -122,7 +121,7 @@ class PoorInitialization(SkimmingRule):
             else:
                 chain = [*chain, layer] if follows or layer.gain < _NEXT_TO_NOTHING else [layer]
         shrinkage = math.prod(layer.gain for layer in chain)
-        if len(chain) < 2 or shrinkage > 1 / self.fade:
+        if len(chain) < 2 or shrinkage * self.fade > 1:
             return None
         message = f"From {chain[0].name} on, the weights scale the signal by {shrinkage:.1e}"
         return self._finding(chain[0], "too_small", message)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import chain, compress, islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,11 +52,10 @@ class _Plan(NamedTuple):
     tolerance: float
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ReplicaDrift(Rule):
     """Data-parallel weights differ between ranks, judged by their norms at every step."""
 
-    name: ClassVar[str] = "replica_drift"
     tolerance: float = 1e-6
     """The relative difference between two norms that still counts as none."""
     ignore: Regex = "(?i)expert|moe"
@@ -67,7 +66,7 @@ class ReplicaDrift(Rule):
             return
         holders: dict[tuple[Parameter, ...], list[int]] = {}
         for rank in run.ranks:
-            blocks = sorted(run.update_blocks(rank), key=lambda block: block.wall_times[0])
+            blocks = sorted(run._update_blocks(rank), key=lambda block: block.wall_times[0])
             for parameters in dict.fromkeys(block.parameters for block in blocks):
                 holders.setdefault(parameters, []).append(rank)
         if watched := {rank for ranks in holders.values() for rank in ranks}:
@@ -215,7 +214,7 @@ _CAUSES = {
 
 def _steps(run: StoredRun, parameters: tuple[Parameter, ...], ranks: list[int]) -> Iterator[_Step]:
     """Those that every rank finished, from the first at which one of them was applied."""
-    blocks = [_last_of_each_step(run.update_blocks(rank), parameters) for rank in ranks]
+    blocks = [_last_of_each_step(run._update_blocks(rank), parameters) for rank in ranks]
     begun = min(block.steps[~block.skipped].min(initial=_NEVER) for block in blocks)
     finished = (block.steps[~block.ended_as("unfinished")] for block in blocks)
     steps = reduce(partial(np.intersect1d, assume_unique=True), finished)

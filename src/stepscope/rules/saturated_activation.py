@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar, Units
 from stepscope.rules.curves import Losses
@@ -12,11 +11,10 @@ from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 _ENOUGH_VALUES = 16
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SaturatedActivation(SkimmingRule):
     """Most of what a layer feeds to a tanh or a sigmoid lies where hardly any gradient passes."""
 
-    name: ClassVar[str] = "saturated_activation"
     observes = (Scalar, Units)
     at_start: Share = 0.5
     """The share that is too much before any training."""

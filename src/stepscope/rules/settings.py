@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, Union, get_ar
 
 from stepscope.errors import ConfigError, describe
 from stepscope.rules.base import Rule
+from stepscope.rules.words import snake_case
 
 
 class Between(NamedTuple):
@@ -57,8 +58,7 @@ def changed_settings(rule: Rule) -> dict[str, Any]:
 def hint(word: object, known: Iterable[str]) -> str:
     """What to say after a name that is not known."""
     names = sorted(known)
-    snake = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", str(word)).lower()
-    if close := difflib.get_close_matches(snake, names, n=1):
+    if close := difflib.get_close_matches(snake_case(str(word)), names, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from {', '.join(names)}." if names else "It has none."
 

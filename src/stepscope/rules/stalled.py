@@ -3,21 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import ClassVar
 
 from stepscope.records import Finding, Heartbeat, Record
 from stepscope.rules.base import Rule
 from stepscope.rules.words import duration
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Stalled(Rule):
     """Nothing has been trained, evaluated or logged for far longer than ever before in the run.
 
     It is only a warning, so that a stop on critical findings never ends a job that has recovered.
     """
 
-    name: ClassVar[str] = "stalled"
     observes = (Heartbeat,)
     patience: timedelta = timedelta(minutes=30)
     """The shortest pause that counts: for the first checkpoint, which no history excuses."""
@@ -25,8 +23,6 @@ class Stalled(Rule):
     """How many times the longest earlier pause: for slow steps and slow checkpoints."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.patience, timedelta):
-            raise TypeError(f"patience must be a datetime.timedelta, not {self.patience!r}.")
         self._reported: set[int] = set()
 
     def observe(self, record: Record) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """What ``Rule.review`` is shown. Nothing is read until a rule asks for it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -11,7 +12,8 @@ from stepscope.records import Mode, Outcome, Parameter, Update
 R = TypeVar("R")
 
 
-class SavedTensor(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class SavedTensor:
     """A tensor that a collection or ``save_tensor`` kept in full. ``load()`` reads its values."""
 
     name: str
@@ -57,24 +59,27 @@ class Updates(Protocol):
 
 
 class StoredRun(Protocol):
+    """A run as a whole, as ``Rule.review`` is given it."""
+
     @property
     def ranks(self) -> Sequence[int]:
         """Those that recorded anything, lowest first."""
 
     @property
-    def is_running(self) -> bool: ...
+    def is_running(self) -> bool:
+        """Whether more may come."""
 
     def records(self, kind: type[R], rank: int | None = None) -> Iterator[R]:
         """One rank's own records of a type, or by default the lowest's with shards made whole."""
-
-    def update_blocks(self, rank: int) -> Sequence[Updates]:
-        """One rank's own ``Update`` records as arrays, writer by writer."""
-
-    def step_times(self) -> dict[int, StepTimes]:
-        """Those of each rank that timed its steps."""
 
     def tensors(self, pattern: str) -> list[SavedTensor]:
         """The lowest rank's whose names match a regular expression, in order of step."""
 
     def other(self, uri: str) -> "StoredRun":
         """Another run, to compare this one with, or this one if that is what ``uri`` names."""
+
+    def _update_blocks(self, rank: int) -> Sequence[Updates]:
+        """One rank's own ``Update`` records as arrays, writer by writer."""
+
+    def _step_times(self) -> dict[int, StepTimes]:
+        """Those of each rank that timed its steps."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding, Record, Scalar, TensorStats
 from stepscope.rules.curves import Losses
@@ -12,11 +11,10 @@ from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 _SETTLED, _LAST_LOOK = 25, 1000
 
 
-@dataclass
+@dataclass(kw_only=True)
 class UpdateRatio(SkimmingRule):
     """A step changes the typical weight by far too much or too little, and the loss shows it."""
 
-    name: ClassVar[str] = "update_ratio"
     observes = (Scalar, TensorStats)
     largest: float = 1.0
     smallest: float = 1e-4

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import log10
-from typing import ClassVar
 
 import numpy as np
 
@@ -23,14 +22,13 @@ class _Looks:
     """Each look in a row at which it had faded: the step, and the ratio."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class VanishingGradient(SkimmingRule):
     """The first layer's gradient is a tiny share of the largest, having shrunk layer by layer.
 
     One sudden drop is left alone, since that is what a layer that begins at zero makes.
     """
 
-    name: ClassVar[str] = "vanishing_gradient"
     observes = (Update,)
     ratio: Share = 1e-3
     patience: int = 20

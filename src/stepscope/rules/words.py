@@ -1,4 +1,6 @@
-"""Times and sizes as a person would say them."""
+"""Times, sizes and names as a person would write them."""
+
+import re
 
 _TIMES = (("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1), ("ms", 1e-4, 1e-3), ("µs", 0, 1e-6))
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 0))
@@ -17,6 +19,10 @@ def size(count: float) -> str:
 def stake(lost: float, whole: float) -> str:
     """Such as ``12 s of 40 s (30%)``."""
     return f"{duration(lost)} of {duration(whole)} ({lost / whole:.0%})"
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
 def _rounded(number: float) -> str:

@@ -11,7 +11,7 @@ from stepscope.rules.settings import Regex, Share
 from stepscope.rules.stored import StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AllZero(Rule):
     """A tensor was still zeros when last measured. One that merely began so is left alone."""
 

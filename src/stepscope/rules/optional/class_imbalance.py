@@ -13,7 +13,7 @@ from stepscope.rules.settings import Between, Regex
 from stepscope.rules.stored import StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ClassImbalance(Rule):
     """Among all the saved labels, the commonest class outnumbers the rarest ``ratio`` times."""
 

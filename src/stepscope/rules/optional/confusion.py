@@ -12,7 +12,7 @@ from stepscope.rules.settings import Regex, Share
 from stepscope.rules.stored import StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Confusion(Rule):
     """Judges the latest ``samples`` predictions, since every model begins by being wrong."""
 

@@ -12,7 +12,7 @@ from stepscope.rules.settings import Regex, Share
 from stepscope.rules.stored import StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FeatureOverweight(Rule):
     """In the latest model, the top ``features`` have more than ``share`` of all the importance."""
 

@@ -13,7 +13,7 @@ from stepscope.rules.settings import Between, Regex
 from stepscope.rules.stored import StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class InputMean(Rule):
     """Over the first ``samples`` images, some channel's mean is more than ``limit`` from zero."""
 

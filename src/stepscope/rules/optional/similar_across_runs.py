@@ -13,7 +13,7 @@ from stepscope.rules.settings import Regex
 from stepscope.rules.stored import SavedTensor, StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SimilarAcrossRuns(Rule):
     """Compares the tensors that this run and the ``other`` saved at the same steps."""
 

@@ -12,7 +12,7 @@ from stepscope.rules.settings import Regex
 from stepscope.rules.stored import StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TensorVariance(Rule):
     """A tensor's variance was below ``min`` or above ``max``."""
 

@@ -12,7 +12,7 @@ from stepscope.rules.settings import Regex, Share
 from stepscope.rules.stored import StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TokenShare(Rule):
     """One of ``tokens`` makes up more than ``share`` of all the saved ids."""
 

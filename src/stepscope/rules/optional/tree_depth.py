@@ -12,7 +12,7 @@ from stepscope.rules.stored import SavedTensor, StoredRun
 _COLUMNS = ("trees/node", "trees/left", "trees/right")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TreeDepth(Rule):
     """From some save on, most new trees have fewer than ``depth`` splits on their longest path."""
 

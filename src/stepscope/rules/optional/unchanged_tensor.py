@@ -13,7 +13,7 @@ from stepscope.rules.settings import Between, Regex
 from stepscope.rules.stored import SavedTensor, StoredRun
 
 
-@dataclass
+@dataclass(kw_only=True)
 class UnchangedTensor(Rule):
     """A tensor was the same, value for value, at ``saves`` saved steps in a row."""
 

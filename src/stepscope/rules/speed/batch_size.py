@@ -1,7 +1,6 @@
 """A batch too small for the machine."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -12,15 +11,14 @@ from stepscope.rules.speed.usage import Usage
 from stepscope.rules.words import stake
 
 
-@dataclass
+@dataclass(kw_only=True)
 class BatchSize(SamplesRule):
     """The CPU, the GPUs and their memory are all underused, nearly all of the time."""
 
-    name: ClassVar[str] = "batch_size"
     utilization: Share = 0.7
     """What the 95th percentile of each of the three stays under."""
 
-    def judge(self, stretch: list[SystemSample]) -> Finding | None:
+    def _judge(self, stretch: list[SystemSample]) -> Finding | None:
         if not (usage := Usage(stretch)).gpus:
             return None
         gpu = usage.of_gpus("gpu")

@@ -1,7 +1,6 @@
 """Training that waits for its data."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding
 from stepscope.rules.base import not_measured
@@ -13,14 +12,13 @@ from stepscope.rules.words import duration, stake
 _LONG = 10.0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class InputBottleneck(StepsRule):
     """A large share of steady training goes to waiting for the next batch."""
 
-    name: ClassVar[str] = "input_bottleneck"
     share: Share = 0.2
 
-    def judge(self, stretch: StepRows) -> Finding | None:
+    def _judge(self, stretch: StepRows) -> Finding | None:
         if not seconds_in(stretch, "data", "forward").any():
             return self._unseen(stretch)
         lost, whole = waits_for_data(stretch)

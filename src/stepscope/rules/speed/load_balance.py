@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.records import Finding, SystemSample
 from stepscope.rules.base import Rule
 from stepscope.rules.settings import Share
-from stepscope.rules.speed.stretches import SamplesRule
+from stepscope.rules.speed.stretches import FEWEST_SAMPLES
 from stepscope.rules.speed.usage import Usage
 from stepscope.rules.stored import StoredRun
 from stepscope.rules.words import stake
@@ -26,11 +26,10 @@ class _Load(NamedTuple):
     usage: Usage
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LoadBalance(Rule):
     """One of the job's GPUs, on any host, is far less busy than another."""
 
-    name: ClassVar[str] = "load_balance"
     ratio: Share = 0.5
     """Of the busiest GPU's utilisation, below which the least busy one counts."""
 
@@ -60,7 +59,7 @@ class LoadBalance(Rule):
 
 def _loads(run: StoredRun, rank: int) -> list[_Load]:
     steady = (sample for sample in run.records(SystemSample, rank) if sample.is_steady)
-    if len(samples := [*islice(steady, _MOST_SAMPLES)]) < SamplesRule.fewest:
+    if len(samples := [*islice(steady, _MOST_SAMPLES)]) < FEWEST_SAMPLES:
         return []
     usage = Usage(samples)
     return [_Load(float(np.nanmean(usage.of("gpu", x))) / 100, x, rank, usage) for x in usage.gpus]

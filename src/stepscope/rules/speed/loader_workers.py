@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from stepscope.records import Finding, Loader, Record, StepTime
 from stepscope.rules.settings import Share
@@ -11,11 +10,10 @@ from stepscope.rules.speed.stretches import StepsRule, is_worth_telling, waits_f
 from stepscope.rules.words import stake
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LoaderWorkers(StepsRule):
     """Training waits for data, and its loader has too few or too many workers for its cores."""
 
-    name: ClassVar[str] = "loader_workers"
     observes = (StepTime, Loader)
     share: Share = 0.1
     """Of training that waits for data. With less, any number of workers will do."""
@@ -31,9 +29,9 @@ class LoaderWorkers(StepsRule):
             self._loader = record
         return super().observe(record)
 
-    def judge(self, stretch: StepRows) -> Finding | None:
+    def _judge(self, stretch: StepRows) -> Finding | None:
         measured = stretch[~stretch["data_is_inferred"]]
-        if not self._loader or len(measured) < self.fewest:
+        if not self._loader or len(measured) < self._fewest:
             return None
         workers, cores = self._loader.workers, self._loader.cores
         spare = int(cores) - 1  # training needs one

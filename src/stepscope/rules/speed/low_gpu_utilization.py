@@ -1,7 +1,6 @@
 """GPUs that are mostly idle."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -12,15 +11,14 @@ from stepscope.rules.speed.usage import Usage
 from stepscope.rules.words import stake
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LowGpuUtilization(SamplesRule):
     """In steady training, the job's GPUs have no kernel to run for much of the time."""
 
-    name: ClassVar[str] = "low_gpu_utilization"
     utilization: Share = 0.5
     """The mean below which it is a warning. Up to 70% it is ``info``."""
 
-    def judge(self, stretch: list[SystemSample]) -> Finding | None:
+    def _judge(self, stretch: list[SystemSample]) -> Finding | None:
         if not (usage := Usage(stretch)).gpus:
             return None
         values = usage.of_gpus("gpu")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class _History:
         return True
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MemoryGrowth(Rule):
     """The job's memory, or a GPU's, has risen all through training, and is still rising.
 
@@ -55,7 +55,6 @@ class MemoryGrowth(Rule):
     much of the room is gone.
     """
 
-    name: ClassVar[str] = "memory_growth"
     observes = (SystemSample,)
     horizon: timedelta = timedelta(hours=24)
     """Growth that would not use up the memory within this time is passed over."""

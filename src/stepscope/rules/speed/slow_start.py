@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import ClassVar
 
 from stepscope.records import Finding, Record, Startup
 from stepscope.rules.base import Rule
 from stepscope.rules.words import duration
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SlowStart(Rule):
     """The first step ended long after the process began. Every restart pays that again."""
 
-    name: ClassVar[str] = "slow_start"
     observes = (Startup,)
     patience: timedelta = timedelta(minutes=20)
 

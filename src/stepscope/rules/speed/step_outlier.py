@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -27,11 +26,10 @@ _WORTH_A_WARNING, _NO_ACCIDENT = 1.0, 3
 _MAD_TO_DEVIATION = 1.4826
 
 
-@dataclass
+@dataclass(kw_only=True)
 class StepOutlier(StepsRule):
     """A few steps cost much of the time. One alone is only ``info``: any machine has hiccups."""
 
-    name: ClassVar[str] = "step_outlier"
     observes = (StepTime, Loader)
     factor: float = 2.0
     """How many times the median of its neighbours an outlier takes, at the least."""
@@ -49,7 +47,7 @@ class StepOutlier(StepsRule):
             self._epochs.add(record.step)
         return super().observe(record)
 
-    def judge(self, stretch: StepRows) -> Finding | None:
+    def _judge(self, stretch: StepRows) -> Finding | None:
         # An inferred wait may hold a checkpoint, and a loader's first wait is for its workers.
         is_excused = stretch["data_is_inferred"] | np.isin(stretch["step"], [*self._epochs])
         self._epochs = {step for step in self._epochs if step > stretch["step"][-1]}

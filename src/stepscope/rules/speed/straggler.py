@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,19 +37,18 @@ class _Delay(NamedTuple):
     """For each step."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Straggler(Rule):
     """Step after step, one rank has more to do than the others, not counting waits for them.
 
     It goes by medians, so the checkpoints that one rank saves do not count against it.
     """
 
-    name: ClassVar[str] = "straggler"
     share: Share = 0.1
     """Of a step, by which the rank must be late."""
 
     def review(self, run: StoredRun) -> Iterator[Finding]:
-        if len(times := run.step_times() if len(run.ranks) > 1 else {}) < 2:
+        if len(times := run._step_times() if len(run.ranks) > 1 else {}) < 2:
             return
         steps = reduce(np.intersect1d, (each.steps[each.is_steady] for each in times.values()))
         if len(steps) < _FEWEST:

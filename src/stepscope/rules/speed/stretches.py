@@ -13,6 +13,7 @@ from stepscope.rules.skimming import STEP_ROW, Chunk, SkimmingRule, StepRows
 
 S = TypeVar("S", StepRows, list[SystemSample])
 
+FEWEST_SAMPLES = 60
 _MOST_RECORDS = 20_000
 _as_row = attrgetter(*STEP_ROW.names or ())
 
@@ -20,22 +21,22 @@ _as_row = attrgetter(*STEP_ROW.names or ())
 class StretchRule(Rule, Generic[S]):
     """It says each thing once: it goes on after an ``info``, and is done after a warning."""
 
-    kind: ClassVar[type]
-    full: ClassVar[tuple[int, float]]
+    _kind: ClassVar[type]
+    _full: ClassVar[tuple[int, float]]
     """The records and the seconds that make a stretch."""
-    fewest: ClassVar[int]
+    _fewest: ClassVar[int]
     """The records that are enough at the end of a run."""
 
     def __post_init__(self) -> None:
         self._count, self._began = 0, 0.0
         self._said: set[str] = set()
 
-    def judge(self, stretch: S) -> Finding | None:
+    def _judge(self, stretch: S) -> Finding | None:
         raise NotImplementedError
 
     def observe(self, record: Record) -> Iterator[Finding]:
         taken: Any = record
-        if isinstance(record, self.kind) and taken.is_steady and "warning" not in self._said:
+        if isinstance(record, self._kind) and taken.is_steady and "warning" not in self._said:
             self._keep(taken)
             self._began = self._began if self._count else taken.wall_time
             self._count += 1
@@ -44,14 +45,14 @@ class StretchRule(Rule, Generic[S]):
 
     def finish(self) -> Iterator[Finding]:
         stretch, self._count = self._hand_over(), 0
-        finding = self.judge(stretch) if len(stretch) >= self.fewest else None
+        finding = self._judge(stretch) if len(stretch) >= self._fewest else None
         if finding and finding.severity not in self._said:
             self._said.add(finding.severity)
             yield finding
 
     def _is_full(self, count: Any, wall_time: Any) -> Any:
         """With this many records, the last of them at this time. Both may be arrays."""
-        enough, seconds = self.full
+        enough, seconds = self._full
         return ((count >= enough) & (wall_time - self._began >= seconds)) | (count >= _MOST_RECORDS)
 
     def _keep(self, record: Any) -> None:
@@ -62,7 +63,7 @@ class StretchRule(Rule, Generic[S]):
 
 
 class StepsRule(StretchRule[StepRows], SkimmingRule):
-    kind, full, fewest = StepTime, (50, 60.0), 10
+    _kind, _full, _fewest = StepTime, (50, 60.0), 10
     observes: ClassVar[tuple[type, ...]] = (StepTime,)
 
     def __post_init__(self) -> None:
@@ -98,7 +99,7 @@ class StepsRule(StretchRule[StepRows], SkimmingRule):
 
 
 class SamplesRule(StretchRule[list[SystemSample]]):
-    kind, full, fewest = SystemSample, (100, 120.0), 60
+    _kind, _full, _fewest = SystemSample, (100, 120.0), FEWEST_SAMPLES
     observes = (SystemSample,)
 
     def __post_init__(self) -> None:
