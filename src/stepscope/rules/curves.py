@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.records import Record, Scalar
+from stepscope.records import Scalar
 from stepscope.rules import tags
-from stepscope.rules.skimming import Chunk, Points, Skimmed
+from stepscope.rules.skimming import Points
 
 _MAX_BLOCKS = 256
 _FEWEST_POINTS, _SHORTEST_RUN = 10, 80
@@ -102,20 +102,14 @@ class Losses:
         curve.add(scalar)
         return curve
 
-    def skim(self, chunk: Chunk) -> Skimmed:
-        """Add its scalars, if its only losses are training losses that are known and finite."""
-        losses = [points for points in chunk.scalars if tags.is_loss(points.tag)]
+    def extend(self, scalars: list[Points]) -> bool:
+        """Add them, if their only losses are training losses that are known and finite."""
+        losses = [points for points in scalars if tags.is_loss(points.tag)]
         if not all(each.tag in self.training and np.isfinite(each.values).all() for each in losses):
-            return None
+            return False
         for points in losses:
             self.training[points.tag].extend(points)
-        return ()
-
-    def evaluated(self, record: Record) -> Curve | None:
-        """Add a scalar, and return its curve if it is a validation loss with a new block."""
-        curve = self.add(record) if isinstance(record, Scalar) else None
-        is_news = curve and curve.blocks[-1].step == curve.last.step and not self.is_a_game
-        return self.validation.get(curve.first.tag) if curve and is_news else None
+        return True
 
     def should_fall(self) -> Iterator[Curve]:
         return (each for each in self.training.values() if not (self.is_a_game or each.is_signed))

@@ -1,11 +1,10 @@
 """ReLUs that never fire."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stepscope.records import Finding, Record, Units
-from stepscope.rules.base import Rule
+from stepscope.rules.once import OnceRule
 from stepscope.rules.settings import Share
 
 _ENOUGH_SAMPLES = 32
@@ -18,10 +17,11 @@ class _Silence(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class DeadUnits(Rule):
+class DeadUnits(OnceRule):
     """Nearly all of the units that a layer feeds to a ReLU are never positive.
 
     Half of a healthy deep layer's can be. Small batches are added up over several looks.
+    The first such layer is enough, as those after it get little but a bias.
     """
 
     observes = (Units,)
@@ -31,25 +31,23 @@ class DeadUnits(Rule):
 
     def __post_init__(self) -> None:
         self._silences: dict[str, _Silence] = {}
-        self._has_reported = False
 
-    def observe(self, record: Record) -> Iterator[Finding]:
+    def _look(self, record: Record) -> Finding | None:
         # A layer that begins at zero is silent until its first update, or else badly initialised.
         if not isinstance(record, Units) or record.activation != "relu" or not record.size:
-            return
+            return None
         silence = _Silence(record.step, frozenset(record.silent), record.samples)
         if earlier := self._silences.pop(record.layer, None):
             units = earlier.units & silence.units
             silence = _Silence(earlier.since, units, earlier.samples + record.samples)
         share = len(silence.units) / record.examined
         limit = self.at_start if record.step == 0 else self.later
-        if share < min(limit + 2 / record.examined, 1) or self._has_reported:  # a few may by chance
-            return
+        if share < min(limit + 2 / record.examined, 1):  # a few may by chance
+            return None
         if silence.samples < _ENOUGH_SAMPLES:
             self._silences[record.layer] = silence
-            return
-        self._has_reported = True  # the first is enough, as those after it get little but a bias
-        yield Finding(
+            return None
+        return Finding(
             rule=self.name,
             step=silence.since,
             layer=record.layer,

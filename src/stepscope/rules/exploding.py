@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
@@ -12,7 +11,8 @@ from numpy.typing import NDArray
 
 from stepscope.records import Finding, Record, Scalar, Update
 from stepscope.rules import tags
-from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
+from stepscope.rules.once import OnceRule
+from stepscope.rules.skimming import Chunk
 
 _START, _MEMORY = 20, 200
 _CLIMBS, _SUSTAINED, _LEAP = 3, 30, 300
@@ -94,7 +94,7 @@ class _Growth:
 
 
 @dataclass(kw_only=True)
-class Exploding(SkimmingRule):
+class Exploding(OnceRule):
     """A training loss, the gradients or the weights have grown far beyond where they began."""
 
     observes = (Scalar, Update)
@@ -106,69 +106,63 @@ class Exploding(SkimmingRule):
         self._losses = tags.MainLosses()
         self._first: dict[str, Update] = {}
         self._last: Update | None = None
-        self._may_wander = self._has_reported = False
+        self._may_wander = False
 
-    def observe(self, record: Record) -> Iterator[Finding]:
-        if self._has_reported:
-            return
+    def _look(self, record: Record) -> Finding | None:
         if isinstance(record, Scalar):
             is_loss = record.tag in self._losses
             self._may_wander |= tags.is_of_a_game(record.tag) or (is_loss and record.value < 0)
             if is_loss:
                 factor = self.factor * (_LEEWAY if self._may_wander else 1)
-                yield from self._follow("loss", record.tag, record.step, abs(record.value), factor)
+                return self._follow("loss", record.tag, record.step, abs(record.value), factor)
         elif isinstance(record, Update) and record.parameters and record.outcome != "skipped":
             key, factor = record.parameters[0].tag, self.factor * _LEEWAY
             self._first.setdefault(key, record)
             self._last = record
-            for what, norms in (
-                ("gradients", record.gradient_norms),
-                ("weights", record.weight_norms),
-            ):
-                yield from self._follow(what, key, record.step, math.hypot(*norms.tolist()), factor)
+            norms = {"gradients": record.gradient_norms, "weights": record.weight_norms}
+            for what, each in norms.items():
+                size = math.hypot(*each.tolist())
+                if finding := self._follow(what, key, record.step, size, factor):
+                    return finding
+        return None
 
-    def _skim(self, chunk: Chunk) -> Skimmed:
-        if self._has_reported:
-            return ()
+    def _passes_over(self, chunk: Chunk) -> bool:
         losses = [points for points in chunk.scalars if points.tag in self._losses]
         factor = self.factor * (_LEEWAY if self._may_wander else 1)
         series = [(("loss", p.tag), p.steps, np.abs(p.values)[:, None], factor) for p in losses]
         for block in chunk.updates:
             if block.skipped.any():
-                return None
+                return False
             key, factor = block.parameters[0].tag, self.factor * _LEEWAY
             series.append((("gradients", key), block.steps, block.gradient_norms, factor))
             series.append((("weights", key), block.steps, block.weight_norms, factor))
         sizes = [np.linalg.norm(norms.astype(float), axis=1) for _, _, norms, _ in series]
         for (name, _, _, factor), each in zip(series, sizes, strict=True):
             if name not in self._growths or not self._growths[name].stays_within(each, factor):
-                return None
+                return False
         for (name, steps, norms, factor), each in zip(series, sizes, strict=True):
             self._growths[name].extend(steps, norms, each, factor)
         self._may_wander |= any(bool(points.values.min() < 0) for points in losses)
         self._last = chunk.updates[-1].last() if chunk.updates else self._last
-        return ()
+        return True
 
-    def _follow(self, what: str, key: str, step: int, size: float, factor: float) -> list[Finding]:
+    def _follow(self, what: str, key: str, step: int, size: float, factor: float) -> Finding | None:
         growth = self._growths.get((what, key)) or self._growths.setdefault((what, key), _Growth())
-        if self._has_reported or not growth.runs_away(step, size, factor):
-            return []
-        self._has_reported = True
+        if not growth.runs_away(step, size, factor):
+            return None
         onset, level = growth.onset()
         subject = key if what == "loss" else f"The norm of the {what}"
-        return [
-            Finding(
-                rule=self.name,
-                severity="critical",
-                step=onset,
-                layer=self._culprit(),
-                tag=key if what == "loss" else None,
-                message=f"{subject} has grown from {level:.3g} to {size:.3g} by step {step}.",
-                advice="Lower the learning rate, warm it up, or clip the gradients. Check the sign "
-                "of the loss.",
-                evidence={"what": what, "level": level, "until": step},
-            )
-        ]
+        return Finding(
+            rule=self.name,
+            severity="critical",
+            step=onset,
+            layer=self._culprit(),
+            tag=key if what == "loss" else None,
+            message=f"{subject} has grown from {level:.3g} to {size:.3g} by step {step}.",
+            advice="Lower the learning rate, warm it up, or clip the gradients. Check the sign "
+            "of the loss.",
+            evidence={"what": what, "level": level, "until": step},
+        )
 
     def _culprit(self) -> str | None:
         """The layer whose weights have grown by far the most, if there is one."""

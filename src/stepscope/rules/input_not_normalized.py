@@ -1,15 +1,14 @@
 """Data on a scale that no initialisation expects."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stepscope.records import Finding, Input, Record
-from stepscope.rules.base import Rule
+from stepscope.rules.once import OnceRule
 
 
 @dataclass(kw_only=True)
-class InputNotNormalized(Rule):
+class InputNotNormalized(OnceRule):
     """What reaches a model's first weights is far from the scale of 1, in its first two batches."""
 
     observes = (Input,)
@@ -20,17 +19,15 @@ class InputNotNormalized(Rule):
 
     def __post_init__(self) -> None:
         self._first: dict[str, Input | None] = {}
-        self._has_reported = False
 
-    def observe(self, record: Record) -> Iterator[Finding]:
-        if not isinstance(record, Input) or self._has_reported:
-            return
+    def _look(self, record: Record) -> Finding | None:
+        if not isinstance(record, Input):
+            return None
         size, peak = math.hypot(record.mean, record.std), max(record.max, -record.min)
         if not (size > self.largest or 0 < peak < self.smallest):
             self._first[record.layer] = None  # one odd batch later on is another matter
         elif (first := self._first.setdefault(record.layer, record)) and first is not record:
-            self._has_reported = True
-            yield Finding(
+            return Finding(
                 rule=self.name,
                 step=first.step,
                 layer=first.layer,
@@ -40,3 +37,4 @@ class InputNotNormalized(Rule):
                 advice="Standardise each feature, or scale pixels from 0 to 1, exactly once.",
                 evidence={"mean": first.mean, "std": first.std, "min": first.min, "max": first.max},
             )
+        return None

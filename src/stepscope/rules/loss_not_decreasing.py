@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 from stepscope.records import Finding, Record, Scalar, Units, Update
 from stepscope.rules.base import not_measured
-from stepscope.rules.curves import Curve, Losses
+from stepscope.rules.curves import Curve
+from stepscope.rules.once import LossesRule
 from stepscope.rules.settings import Share
-from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
+from stepscope.rules.skimming import Chunk
 
 _FEWEST_POINTS_LIVE = 80
 _NOISIEST = 0.15
 
 
 @dataclass(kw_only=True)
-class LossNotDecreasing(SkimmingRule):
+class LossNotDecreasing(LossesRule):
     """No training loss has fallen much since the start, and none is falling now."""
 
     observes = (Scalar, Units, Update)
@@ -27,12 +28,12 @@ class LossNotDecreasing(SkimmingRule):
     """Steps before a running job is judged. A shorter run is judged when it ends."""
 
     def __post_init__(self) -> None:
-        self._losses, self._next_look = Losses(), self.patience
+        super().__post_init__()
+        self._next_look = self.patience
         self._updated_step: int | None = None
         self._guessing = 0.0
-        self._has_reported = False
 
-    def observe(self, record: Record) -> Iterator[Finding]:
+    def _look(self, record: Record) -> Finding | None:
         if isinstance(record, Units):  # the last is the model's head
             self._guessing = math.log(max(record.count, 2))
         elif isinstance(record, Update):
@@ -43,7 +44,8 @@ class LossNotDecreasing(SkimmingRule):
             steps = record.step - curve.first.step
             if steps >= self._next_look and curve.points >= _FEWEST_POINTS_LIVE:
                 self._next_look *= 2
-                yield from self._judge()
+                return self._judge()
+        return None
 
     def finish(self) -> Iterator[Finding]:
         is_long = any(curve.is_long for curve in self._losses.training.values())
@@ -52,31 +54,30 @@ class LossNotDecreasing(SkimmingRule):
                 "These losses need not fall, as in a GAN or in reinforcement learning, so their "
                 "progress was not checked."
             )
-        yield from self._judge()
+        yield from self._report(self._judge())
 
-    def _skim(self, chunk: Chunk) -> Skimmed:
+    def _passes_over(self, chunk: Chunk) -> bool:
         for points in chunk.scalars:
             curve = self._losses.training.get(points.tag)
             if curve and points.steps.max() - curve.first.step >= self._next_look:
-                return None
+                return False
         if chunk.updates[1:] and not self._losses.is_a_game:
-            return None
-        if self._losses.skim(chunk) is None:
-            return None
+            return False
+        if not super()._passes_over(chunk):
+            return False
         for steps in (block.steps for block in chunk.updates):
             repeats = steps[0] == self._updated_step or (steps[1:] == steps[:-1]).any()
             self._losses.is_a_game |= bool(repeats)
             self._updated_step = int(steps[-1])
-        return ()
+        return True
 
-    def _judge(self) -> Iterator[Finding]:
+    def _judge(self) -> Finding | None:
         curves = [curve for curve in self._losses.should_fall() if _is_long_enough(curve)]
-        if self._has_reported or not curves or not all(map(self._is_stuck, curves)):
-            return
-        self._has_reported = True
+        if not curves or not all(map(self._is_stuck, curves)):
+            return None
         curve = max(curves, key=lambda each: each.points)
         start, now = curve.start, curve.level(0.7, 1).mean
-        yield Finding(
+        return Finding(
             rule=self.name,
             step=curve.first.step,
             tag=curve.first.tag,

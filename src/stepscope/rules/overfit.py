@@ -5,30 +5,20 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from stepscope.records import Finding, Record, Scalar
+from stepscope.records import Finding
 from stepscope.rules.base import not_measured
-from stepscope.rules.curves import Block, Curve, Losses
-from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
+from stepscope.rules.curves import Block, Curve
+from stepscope.rules.once import ValidationRule
 
 
 @dataclass(kw_only=True)
-class Overfit(SkimmingRule):
+class Overfit(ValidationRule):
     """A validation loss has risen from its best and stayed there, while the training loss fell."""
 
-    observes = (Scalar,)
     rise: float = 0.15
     """By what share of its best, or of a third of all that it had gained if that is more."""
     patience: int = 3
     """For how many evaluations in a row."""
-
-    def __post_init__(self) -> None:
-        self._losses, self._has_reported = Losses(), False
-
-    def observe(self, record: Record) -> Iterator[Finding]:
-        curve = self._losses.evaluated(record)
-        if curve and not self._has_reported and (finding := self._judge(curve)):
-            self._has_reported = True
-            yield finding
 
     def finish(self) -> Iterator[Finding]:
         is_long = any(curve.is_long for curve in self._losses.training.values())
@@ -37,9 +27,6 @@ class Overfit(SkimmingRule):
                 "No validation loss was logged, so overfitting was not checked.",
                 advice='Log one under a tag such as "val_loss".',
             )
-
-    def _skim(self, chunk: Chunk) -> Skimmed:
-        return self._losses.skim(chunk)
 
     def _judge(self, curve: Curve) -> Finding | None:
         earlier, latest = curve.blocks[: -self.patience], curve.blocks[-self.patience :]

@@ -1,40 +1,26 @@
 """Training that goes on after it has stopped helping."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stepscope.records import Finding, Record, Scalar
-from stepscope.rules.curves import Curve, Losses
+from stepscope.records import Finding
+from stepscope.rules.curves import Curve
+from stepscope.rules.once import ValidationRule
 from stepscope.rules.settings import Share
-from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 
 
 @dataclass(kw_only=True)
-class Overtraining(SkimmingRule):
+class Overtraining(ValidationRule):
     """A validation loss that once fell has gained nothing for most of the run.
 
     A model that has converged is not broken, so this is no more than information.
     """
 
-    observes = (Scalar,)
     share: Share = 0.6
     """Of the run so far, how much has been in vain."""
     patience: int = 10
     """And at the least, how many evaluations."""
     gain: Share = 0.02
     """What share of the loss counts as a gain."""
-
-    def __post_init__(self) -> None:
-        self._losses, self._has_reported = Losses(), False
-
-    def observe(self, record: Record) -> Iterator[Finding]:
-        curve = self._losses.evaluated(record)
-        if curve and not self._has_reported and (finding := self._judge(curve)):
-            self._has_reported = True
-            yield finding
-
-    def _skim(self, chunk: Chunk) -> Skimmed:
-        return self._losses.skim(chunk)
 
     def _judge(self, curve: Curve) -> Finding | None:
         best = min(block.mean for block in curve.blocks)

@@ -1,18 +1,18 @@
 """A learning rate that is far from what the weights need."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stepscope.records import Finding, Record, Scalar, TensorStats
-from stepscope.rules.curves import Losses
-from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
+from stepscope.rules.once import LossesRule
+from stepscope.rules.skimming import Chunk
 
-_SETTLED, _LAST_LOOK = 25, 1000
+_SETTLED, _JUDGED_STEPS = 25, 2000
 
 
 @dataclass(kw_only=True)
-class UpdateRatio(SkimmingRule):
+class UpdateRatio(LossesRule):
     """A step changes the typical weight by far too much or too little, and the loss shows it."""
 
     observes = (Scalar, TensorStats)
@@ -20,42 +20,45 @@ class UpdateRatio(SkimmingRule):
     smallest: float = 1e-4
 
     def __post_init__(self) -> None:
-        self._losses = Losses()
-        self._look: list[TensorStats] = []
+        super().__post_init__()
+        self._weights: list[TensorStats] = []
         self._began_at_zero: set[str] = set()
         self._ratios: list[tuple[int, float]] = []
-        self._has_reported = False
 
-    def observe(self, record: Record) -> Iterator[Finding]:
-        if self._has_reported or (
-            self._ratios and record.step - self._ratios[0][0] > 2 * _LAST_LOOK
-        ):
-            return
-        if self._look and record.step != self._look[0].step:
-            yield from self.finish()
+    def finish(self) -> Iterable[Finding]:
+        return self._report(self._judge())
+
+    def _look(self, record: Record) -> Finding | None:
+        if record.step > self._last_step():
+            return None
+        finding = self._judge() if self._weights and record.step != self._weights[0].step else None
         if isinstance(record, Scalar):
             self._losses.add(record)
         elif isinstance(record, TensorStats) and record.update_ratio:
             if record.update_ratio == math.inf:
                 self._began_at_zero.add(record.tag)
             elif record.tag not in self._began_at_zero and math.isfinite(record.update_ratio):
-                self._look.append(record)
+                self._weights.append(record)
+        return finding
 
-    def finish(self) -> Iterator[Finding]:
-        look, self._look = self._look, []
-        if look and not self._has_reported:
-            self._ratios.append((look[0].step, _typical(look)))
-            if finding := self._too_large() or self._too_small():
-                self._has_reported = True
-                yield finding
+    def _passes_over(self, chunk: Chunk) -> bool:
+        end = self._last_step()
+        if all(points.steps.min() > end for points in chunk.scalars):
+            return True
+        if self._weights or any(points.steps.max() > end for points in chunk.scalars):
+            return False
+        return super()._passes_over(chunk)
 
-    def _skim(self, chunk: Chunk) -> Skimmed:
-        end = self._ratios[0][0] + 2 * _LAST_LOOK if self._ratios else math.inf
-        if self._has_reported or all(points.steps.min() > end for points in chunk.scalars):
-            return ()
-        if self._look or any(points.steps.max() > end for points in chunk.scalars):
+    def _last_step(self) -> float:
+        return self._ratios[0][0] + _JUDGED_STEPS if self._ratios else math.inf
+
+    def _judge(self) -> Finding | None:
+        """Close the step whose weights have been gathered."""
+        weights, self._weights = self._weights, []
+        if not weights:
             return None
-        return self._losses.skim(chunk)
+        self._ratios.append((weights[0].step, _typical(weights)))
+        return self._too_large() or self._too_small()
 
     def _too_large(self) -> Finding | None:
         step, ratio = max(self._ratios, key=lambda each: each[1])
@@ -95,9 +98,9 @@ class UpdateRatio(SkimmingRule):
         )
 
 
-def _typical(look: list[TensorStats]) -> float:
+def _typical(weights: list[TensorStats]) -> float:
     """The median over weights, not over tensors, so that biases count for little."""
-    ordered = sorted((each.update_ratio or 0.0, each.count) for each in look)
+    ordered = sorted((each.update_ratio or 0.0, each.count) for each in weights)
     remaining = sum(count for _, count in ordered) / 2
     for ratio, count in ordered:
         if (remaining := remaining - count) <= 0:

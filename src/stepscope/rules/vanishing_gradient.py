@@ -1,6 +1,5 @@
 """A gradient that fades on its way to the first layers."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import log10
@@ -8,8 +7,9 @@ from math import log10
 import numpy as np
 
 from stepscope.records import Finding, Record, Update
+from stepscope.rules.once import OnceRule
 from stepscope.rules.settings import Share
-from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
+from stepscope.rules.skimming import Chunk
 
 _INTERVAL = 5
 _FEWEST_LAYERS = 4
@@ -23,7 +23,7 @@ class _Looks:
 
 
 @dataclass(kw_only=True)
-class VanishingGradient(SkimmingRule):
+class VanishingGradient(OnceRule):
     """The first layer's gradient is a tiny share of the largest, having shrunk layer by layer.
 
     One sudden drop is left alone, since that is what a layer that begins at zero makes.
@@ -36,29 +36,27 @@ class VanishingGradient(SkimmingRule):
 
     def __post_init__(self) -> None:
         self._looks: dict[str, _Looks] = {}
-        self._has_reported = False
 
-    def observe(self, record: Record) -> Iterator[Finding]:
-        if not isinstance(record, Update) or self._has_reported or record.outcome == "skipped":
-            return
+    def _look(self, record: Record) -> Finding | None:
+        if not isinstance(record, Update) or record.outcome == "skipped":
+            return None
         key = record.parameters[0].tag if record.parameters else ""
         looks = self._looks.get(key) or self._looks.setdefault(key, _Looks())
         looks.updates += 1
         if looks.updates % _INTERVAL != 1:
-            return
+            return None
         norms: dict[str, float] = {}
         for parameter, norm in zip(record.parameters, record.gradient_norms.tolist(), strict=True):
             if 0 < norm < float("inf"):
                 norms[parameter.layer] = max(norm, norms.get(parameter.layer, 0))
         if not self._fades([*norms.values()]):
             looks.faded.clear()
-            return
+            return None
         first, largest = next(iter(norms)), max(norms, key=norms.__getitem__)
         looks.faded.append((record.step, norms[first] / norms[largest]))
         if (len(looks.faded) - 1) * _INTERVAL >= self.patience:
-            self._has_reported = True
             step, ratio = looks.faded[0]
-            yield Finding(
+            return Finding(
                 rule=self.name,
                 step=step,
                 layer=first,
@@ -68,27 +66,26 @@ class VanishingGradient(SkimmingRule):
                 "GELU, or initialise for the activation that you use.",
                 evidence={"ratio": ratio, "largest": largest},
             )
+        return None
 
-    def _skim(self, chunk: Chunk) -> Skimmed:
-        if self._has_reported:
-            return ()
+    def _passes_over(self, chunk: Chunk) -> bool:
         counted = []
         for block in chunk.updates:
             if (looks := self._looks.get(block.parameters[0].tag)) is None:
-                return None
+                return False
             norms = block.gradient_norms[~block.skipped]
             seen = norms[-looks.updates % _INTERVAL :: _INTERVAL].astype(float)
             if len({each.layer for each in block.parameters}) >= _FEWEST_LAYERS:
                 # The first layer's norm is at least that of the first parameter which has one.
                 first = seen[np.arange(len(seen)), (seen > 0).argmax(1)]
                 if not (np.isfinite(seen).all() and (first > self.ratio * seen.max(1)).all()):
-                    return None
+                    return False
             counted.append((looks, len(norms), len(seen)))
         for looks, updates, seen_count in counted:
             looks.updates += updates
             if seen_count:
                 looks.faded.clear()
-        return ()
+        return True
 
     def _fades(self, norms: list[float]) -> bool:
         if len(norms) < _FEWEST_LAYERS or norms[0] > self.ratio * max(norms):

@@ -1,16 +1,15 @@
 """Steps that take far longer than their neighbours."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from stepscope.records import Finding, Loader, Record, StepTime
+from stepscope.records import Finding
 from stepscope.rules.settings import Share
 from stepscope.rules.skimming import StepRows
-from stepscope.rules.speed.stretches import StepsRule, seconds_in
+from stepscope.rules.speed.stretches import LoadersRule, seconds_in
 from stepscope.rules.words import duration, stake
 
 _ADVICE = {
@@ -27,10 +26,9 @@ _MAD_TO_DEVIATION = 1.4826
 
 
 @dataclass(kw_only=True)
-class StepOutlier(StepsRule):
+class StepOutlier(LoadersRule):
     """A few steps cost much of the time. One alone is only ``info``: any machine has hiccups."""
 
-    observes = (StepTime, Loader)
     factor: float = 2.0
     """How many times the median of its neighbours an outlier takes, at the least."""
     deviations: float = 5.0
@@ -38,19 +36,10 @@ class StepOutlier(StepsRule):
     share: Share = 0.1
     """Of the time that outliers must waste between them."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._epochs: set[int] = set()
-
-    def observe(self, record: Record) -> Iterator[Finding]:
-        if isinstance(record, Loader) and "warning" not in self._said:
-            self._epochs.add(record.step)
-        return super().observe(record)
-
     def _judge(self, stretch: StepRows) -> Finding | None:
         # An inferred wait may hold a checkpoint, and a loader's first wait is for its workers.
-        is_excused = stretch["data_is_inferred"] | np.isin(stretch["step"], [*self._epochs])
-        self._epochs = {step for step in self._epochs if step > stretch["step"][-1]}
+        epochs = [loader.step for loader in self._loaders]
+        is_excused = stretch["data_is_inferred"] | np.isin(stretch["step"], epochs)
         phases = np.array([seconds_in(stretch, phase) for phase in _ADVICE])
         phases[0, is_excused] = np.median(phases[0])
         # Another rank may be saving a checkpoint. If it is simply slow, it says so itself.

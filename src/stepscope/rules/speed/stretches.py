@@ -1,5 +1,6 @@
 """Judging steady training a minute or two at a time, since one moment proves nothing."""
 
+from collections import deque
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.records import Finding, Record, StepTime, SystemSample
+from stepscope.records import Finding, Loader, Record, StepTime, SystemSample
 from stepscope.rules.base import Rule
 from stepscope.rules.skimming import STEP_ROW, Chunk, SkimmingRule, StepRows
 
@@ -96,6 +97,21 @@ class StepsRule(StretchRule[StepRows], SkimmingRule):
         self._gather()
         parts, self._parts = self._parts, []
         return np.frombuffer(b"".join(part.tobytes() for part in parts), STEP_ROW)
+
+
+class LoadersRule(StepsRule):
+    """It also knows of the latest passes over a data loader."""
+
+    observes = (StepTime, Loader)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._loaders: deque[Loader] = deque(maxlen=_MOST_RECORDS)
+
+    def observe(self, record: Record) -> Iterator[Finding]:
+        if isinstance(record, Loader):
+            self._loaders.append(record)
+        return super().observe(record)
 
 
 class SamplesRule(StretchRule[list[SystemSample]]):
