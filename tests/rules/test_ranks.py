@@ -213,3 +213,19 @@ def test_batches_that_match_once_or_never_change_are_no_duplicates(job):
             return self.net(self.inputs) * mask
 
     assert job([Masked(), Masked()]) == []
+
+
+@pytest.mark.parametrize("steps_at_once", [1, 4, 1000])
+def test_a_slow_drift_is_dated_where_it_last_began(job, tmp_path, monkeypatch, steps_at_once):
+    def after(step, models):
+        if step in (3, 10):
+            models[1][2].weight.mul_(1 + 1e-6)
+        if step == 5:
+            models[1].load_state_dict(models[0].state_dict())
+        if step == 21:
+            models[1][2].weight.mul_(1.05)
+
+    monkeypatch.setattr("stepscope.rules.replica_drift._GATHERED", 3 * 6 * steps_at_once)
+    job(copies(3), after=after)
+    found = stepscope.check(tmp_path, rules={"replica_drift": {"tolerance": 1e-3}})
+    assert brief(f for f in found if f.rule in RULES) == [("replica_drift", "warning", 11, "2", 1)]

@@ -3,74 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from functools import cache
-from itertools import product
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stepscope.records import Finding, Flag, Parameter, Record, Severity, TensorStats, Update
+from stepscope.records import Finding, Flag, Parameter, Record, TensorStats, Update
 from stepscope.rules.base import not_measured
-from stepscope.rules.layers import common_layer, lineage
+from stepscope.rules.idleness import Cause, History, cause_of, causes_of
+from stepscope.rules.layers import largest_layers
 from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule
 from stepscope.rules.stored import Updates
 
 _SHORTEST_RUN = 5
 _MAX_FINDINGS = 6
-_CUT_ADVICE = "Look for detach(), .data, torch.no_grad() or an unused output after this layer."
-
-
-class _Wording(NamedTuple):
-    severity: Severity
-    problem: str
-    advice: str
-
-
-class _Cause(_Wording, Enum):
-    LEFT_OUT = (
-        "warning",
-        "has had gradients but no update: the optimizer does not hold it",
-        "Give it to the optimizer, or freeze it with requires_grad_(False).",
-    )
-    CUT_OFF = ("warning", "has had no gradient: it is cut off from the loss", _CUT_ADVICE)
-    ZERO_GRADIENT = (
-        "warning",
-        "has had a gradient of exactly zero",
-        "Look for dead units or a factor of zero after this layer, or for detach().",
-    )
-    UNMOVED = (
-        "warning",
-        "has had gradients, but its weights have not changed",
-        "Check the optimizer and its learning rate. Updates may be too small for the dtype.",
-    )
-    ZERO_RATE = (
-        "warning",
-        "has had a learning rate of zero",
-        "Check the learning rate schedule, and that it is stepped.",
-    )
-    UNUSED = (
-        "info",
-        "has not been called, and so has not been trained",
-        "Call it, remove it, or freeze it with requires_grad_(False).",
-    )
-
-
 # One tensor of a healthy layer can look like this: a key bias, or a norm's scale in bfloat16.
-_WHOLE_LAYER_ONLY = {_Cause.ZERO_GRADIENT, _Cause.UNMOVED}
-_ANSWERS = (None, *_Cause)
-
-
-@dataclass(slots=True)
-class _History:
-    norm: float | None = None
-    cause: _Cause | None = None
-    since: int = 0
-    idle: int = 0
-    longest_pause: int = 0
-    has_learnt: bool = False
-    reported: bool = False
+_WHOLE_LAYER_ONLY = {Cause.ZERO_GRADIENT, Cause.UNMOVED}
 
 
 @dataclass
@@ -78,7 +24,7 @@ class _Group:
     """The parameters that one optimizer's updates describe."""
 
     parameters: Sequence[Parameter]
-    histories: list[_History]
+    histories: list[History]
     flags: list[int] = field(default_factory=list)
 
 
@@ -90,17 +36,16 @@ class NotUpdating(SkimmingRule):
     patience: int = 20
 
     def __post_init__(self) -> None:
-        self._histories: dict[str, _History] = defaultdict(_History)
+        self._histories: dict[str, History] = defaultdict(History)
         self._groups: dict[tuple[Parameter, ...], _Group] = {}
-        self._moving: set[str] = set()  # changed at the last exact measurement
-        self._leading: dict[tuple[_Cause, int], Finding] = {}
+        self._leading: dict[tuple[Cause, int], Finding] = {}
         self._updates = 0
         self._has_seen_shards = False
         self._first_update: Update | None = None  # until any gradient has been seen
 
     def observe(self, record: Record) -> Iterator[Finding]:
         if isinstance(record, TensorStats) and record.update_ratio is not None:
-            (self._moving.add if record.update_ratio else self._moving.discard)(record.tag)
+            self._histories[record.tag].is_moving = bool(record.update_ratio)
         elif isinstance(record, Update) and (record.flags & Flag.SHARD).any():
             self._has_seen_shards = True  # one may be empty, or hold only rows that are never used
         elif isinstance(record, Update):
@@ -127,7 +72,7 @@ class NotUpdating(SkimmingRule):
                     index
                     for index, history in enumerate(group.histories)
                     if history.idle >= _SHORTEST_RUN
-                    and history.cause in (_Cause.LEFT_OUT, _Cause.CUT_OFF)
+                    and history.cause in (Cause.LEFT_OUT, Cause.CUT_OFF)
                     and not (history.has_learnt or history.reported)
                 ],
             )
@@ -161,23 +106,14 @@ class NotUpdating(SkimmingRule):
         optimizer_known = bool(block.ended_as("applied").all())
         if not optimizer_known and not (block.ended_as("unknown") & moved.any(1)).all():
             return None
-        signs = (block.gradient_norms != 0).view(np.int8), moved.view(np.int8)
-        bits = _cause_bits(optimizer_known)[block.flags, *signs]
-        seen = np.bitwise_or.reduce(bits).tolist()
-        for (tag, _), history, each in zip(group.parameters, group.histories, seen, strict=True):
+        seen = causes_of(block.flags, block.gradient_norms, moved, optimizer_known)
+        for history, causes in zip(group.histories, seen, strict=True):
             if history.cause and not history.reported:
                 return None
-            if any(self._excused(c, tag, history) is not history.cause for c in _causes_in(each)):
+            if any(history.excused(cause) is not history.cause for cause in causes):
                 return None
         moves: list[bool] = moved.any(0).tolist()
         return moves
-
-    def _excused(self, cause: _Cause | None, tag: str, history: _History) -> _Cause | None:
-        if cause is _Cause.UNMOVED and tag in self._moving:
-            return None  # too slow for a 32-bit norm to show
-        if cause in (_Cause.UNUSED, _Cause.ZERO_RATE) and history.has_learnt:
-            return None  # a finished task's head, or the end of a schedule
-        return cause
 
     def _update(self, update: Update) -> Iterator[Finding]:
         group = self._groups.get(update.parameters)
@@ -216,27 +152,21 @@ class NotUpdating(SkimmingRule):
             history.norm = norms[index]
             if not informative:
                 continue
-            cause = _cause(group.flags[index], gradients[index], moved[index], optimizer_known)
-            cause = cause and self._excused(cause, group.parameters[index].tag, history)
+            cause = cause_of(group.flags[index], gradients[index], moved[index], optimizer_known)
+            cause = cause and history.excused(cause)
             if cause is not history.cause:
-                if history.cause:
-                    history.longest_pause = max(history.longest_pause, history.idle)
-                history.cause, history.since, history.idle = cause, update.step, 0
+                history.begin(cause, update.step)
             if cause is None:
                 history.has_learnt |= moved[index]
                 continue
             history.idle += 1
-            if not history.reported and history.idle >= self._patience(history):
+            if history.is_due(self.patience):
                 due.append(index)
         return due
 
-    def _patience(self, history: _History) -> int:
-        """A layer that has paused and come back, such as a rare task's head, may pause longer."""
-        return max(self.patience, 4 * history.longest_pause)
-
     def _report(self, group: _Group, due: list[int]) -> Iterator[Finding]:
         trainable = [i for i, flags in enumerate(group.flags) if flags & Flag.TRAINABLE]
-        for cause in _Cause:
+        for cause in Cause:
             stuck = [index for index in due if group.histories[index].cause is cause]
             others = set(trainable) - set(stuck)
             healthy = {group.parameters[index].layer for index in others}
@@ -244,8 +174,8 @@ class NotUpdating(SkimmingRule):
                 stuck = [index for index in stuck if group.parameters[index].layer not in healthy]
             for index in stuck:
                 group.histories[index].reported = True
-            parts = _split([group.parameters[index] for index in stuck], healthy)
-            if cause in (_Cause.CUT_OFF, _Cause.ZERO_GRADIENT):
+            parts = largest_layers([group.parameters[index] for index in stuck], healthy)
+            if cause in (Cause.CUT_OFF, Cause.ZERO_GRADIENT):
                 parts.reverse()  # the last one is nearest the cut
             # Parts that stopped at one step for one reason may run out of patience apart.
             key = cause, min((group.histories[index].since for index in stuck), default=0)
@@ -257,7 +187,7 @@ class NotUpdating(SkimmingRule):
 
     def _finding(
         self,
-        cause: _Cause,
+        cause: Cause,
         layer: str,
         parameters: list[Parameter],
         healthy: set[str],
@@ -271,7 +201,7 @@ class NotUpdating(SkimmingRule):
         # While other layers learn, a rate of zero is a way to freeze one, and a lone tensor that
         # stands still is most often a norm's scale in bfloat16.
         alone = len({parameter.layer for parameter in parameters}) == len(parameters)
-        mild = cause is _Cause.ZERO_RATE or (cause is _Cause.UNMOVED and alone)
+        mild = cause is Cause.ZERO_RATE or (cause is Cause.UNMOVED and alone)
         return Finding(
             rule=self.name,
             severity="info" if mild and healthy else cause.severity,
@@ -304,45 +234,3 @@ class NotUpdating(SkimmingRule):
             advice="Call optimizer.step(), on the optimizer that was given to watch().",
             evidence={"cause": "never_stepped", "backward_passes": update.backward_passes},
         )
-
-
-def _cause(flags: int, gradient: float, moved: bool, optimizer_known: bool) -> _Cause | None:
-    if not flags & Flag.TRAINABLE:
-        return None
-    left_out = optimizer_known and not flags & Flag.OPTIMIZED
-    if gradient:
-        if moved:
-            return None
-        if left_out:
-            return _Cause.LEFT_OUT
-        return _Cause.ZERO_RATE if flags & Flag.ZERO_RATE else _Cause.UNMOVED
-    if left_out:
-        return None  # neither held nor reached: a teacher, or a backbone under no_grad()
-    if flags & Flag.HAS_GRADIENT and flags & Flag.CALLED:
-        return _Cause.ZERO_GRADIENT  # weight decay moves it, and teaches it nothing
-    if moved:
-        return None  # an average of other weights, or another optimizer's
-    return _Cause.CUT_OFF if flags & Flag.CALLED else _Cause.UNUSED
-
-
-@cache
-def _cause_bits(optimizer_known: bool) -> NDArray[np.uint8]:
-    """``_cause`` as a table by flags, gradient and movement, with a bit for each answer."""
-    cases = product(range(256), (0.0, 1.0), (False, True))
-    bits = [1 << _ANSWERS.index(_cause(*case, optimizer_known)) for case in cases]
-    return np.array(bits, np.uint8).reshape(256, 2, 2)
-
-
-@cache
-def _causes_in(bits: int) -> list[_Cause | None]:
-    return [cause for place, cause in enumerate(_ANSWERS) if bits >> place & 1]
-
-
-def _split(stuck: list[Parameter], healthy: set[str]) -> list[tuple[str, list[Parameter]]]:
-    """Group stuck parameters into the largest layers that hold no healthy one."""
-    mixed = {ancestor for layer in healthy for ancestor in lineage(layer)}
-    parts = defaultdict(list)
-    for parameter in stuck:
-        clean = (ancestor for ancestor in lineage(parameter.layer) if ancestor not in mixed)
-        parts[next(clean, parameter.layer)].append(parameter)
-    return [(common_layer(parameters), parameters) for parameters in parts.values()]
