@@ -109,6 +109,23 @@ def test_outliers_are_named_with_their_phase_and_cost(slow, severity):
     assert found.evidence["seconds"] == pytest.approx(5 * len(slow), rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("factors", "severity"),
+    [
+        ({"forward": 12, "backward": 9, "optimizer": 20}, "info"),
+        ({"forward": 8, "backward": 14}, "info"),
+        ({"forward": 100, "backward": 20}, "warning"),
+        ({"backward": 20}, "warning"),
+    ],
+    ids=["a busy machine", "one that spares the optimizer", "compiling again", "a slow network"],
+)
+def test_steps_that_are_slow_in_every_phase_alike_are_only_noted(factors, severity):
+    slowed = {phase: USUAL[phase] * factor for phase, factor in factors.items()}
+    (found,) = judged(steps(changes=lambda step: slowed if step in (50, 51, 90, 170) else {}))
+    assert (found.rule, found.severity) == ("step_outlier", severity)
+    assert ("other programs" in found.advice) == (severity == "info")
+
+
 def test_the_first_batch_of_an_epoch_is_no_outlier():
     epochs = [Loader(step, 0, 7, 8) for step in range(0, 200, 50)]
     assert judged([*epochs, *steps(changes=lambda step: {"data": 1.2 * (step % 50 == 0)})]) == []
@@ -162,8 +179,9 @@ def test_a_leak_on_a_gpu_names_it():
         lambda index: {"gpu:gpu0": 0, "gpu_job_processes:gpu0": 0},
         lambda index: {"gpu:gpu0": np.nan},
         lambda index: {"cpu": 100, "io_wait": 40},
+        lambda index: {"gpu:gpu0": 0, "disk_read": 0} if index == 599 else {},
     ],
-    ids=["busy", "pauses", "another job's", "no reading", "a busy host"],
+    ids=["busy", "pauses", "another job's", "no reading", "a busy host", "a new metric"],
 )
 def test_healthy_gpus_raise_nothing(changes):
     assert judged(samples(600, changes)) == []

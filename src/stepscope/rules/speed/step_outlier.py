@@ -19,6 +19,8 @@ _ADVICE = {
     "backward": "Look for a GPU that is short of memory, and for a network that stalls.",
     "optimizer": "Look for work that the optimizer does only now and then.",
 }
+_ALL_ALIKE = "Look for other programs on the machine, or for batches far larger than the rest."
+_SINGLED_OUT = 3
 _SHORTEST = 0.1
 _NEIGHBOURS = 10
 _WORTH_A_WARNING, _NO_ACCIDENT = 1.0, 3
@@ -52,23 +54,32 @@ class StepOutlier(LoadersRule):
         lost, whole = float((totals - usual)[slow].sum()), float(totals.sum())
         if not len(slow) or lost < self.share * whole:
             return None
-        excess = (phases[:, slow] - np.median(phases, axis=1, keepdims=True)).sum(axis=1)
+        typical = np.median(phases, axis=1)
+        excess = (phases[:, slow] - typical[:, None]).sum(axis=1)
         phase, worst = [*_ADVICE][excess.argmax()], slow[totals[slow].argmax()]
         steps = stretch["step"][slow].tolist()
         others = f", the slowest of {len(slow)} such steps" if len(slow) > 1 else ""
         # Extra work at a fixed interval, such as a lazy penalty, is there by design.
         is_planned = phase != "data" and len(set(np.diff(steps))) == 1
         is_habit = len(slow) >= _NO_ACCIDENT and lost >= _WORTH_A_WARNING and not is_planned
+        is_local = _lies_in_one_phase(excess, typical)
+        where = f"mostly in the {phase} phase" if is_local else "across the phases"
         return Finding(
             rule=self.name,
-            severity="warning" if is_habit else "info",
+            severity="warning" if is_habit and is_local else "info",
             step=steps[0],
             message=f"Step {stretch['step'][worst]} took {duration(totals[worst])} where "
-            f"{duration(usual[worst])} is usual{others}. That cost {stake(lost, whole)}, mostly "
-            f"in the {phase} phase.",
-            advice=_ADVICE[phase],
+            f"{duration(usual[worst])} is usual{others}. That cost {stake(lost, whole)}, {where}.",
+            advice=_ADVICE[phase] if is_local else _ALL_ALIKE,
             evidence={"seconds": lost, "share": lost / whole, "cause": phase, "steps": steps[:20]},
         )
+
+
+def _lies_in_one_phase(excess: NDArray[np.float64], typical: NDArray[np.float64]) -> bool:
+    """A busy machine slows every phase by a like factor. The job's own trouble picks one."""
+    own = excess.argmax()
+    other_excess, other_time = excess.sum() - excess[own], typical.sum() - typical[own]
+    return bool(excess[own] * other_time >= _SINGLED_OUT * other_excess * typical[own])
 
 
 def _rolling_median(values: NDArray[np.float64]) -> NDArray[np.float64]:

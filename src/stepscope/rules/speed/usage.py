@@ -1,6 +1,8 @@
 """A stretch of a host's samples, as arrays."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,9 @@ IDLE = 10.0
 
 class Usage:
     def __init__(self, samples: Sequence[SystemSample]) -> None:
-        self._metrics = samples[-1].metrics
-        alike = [sample for sample in samples if sample.metrics == self._metrics]
+        # The metrics change when a device comes or goes, and the last few samples prove nothing.
+        alike = max((list(each) for _, each in groupby(samples, attrgetter("metrics"))), key=len)
+        self._metrics = alike[0].metrics
         self._values = np.array([sample.values for sample in alike], np.float64)
         self.step = alike[0].step
         intervals = np.diff([sample.wall_time for sample in alike])
