@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepscope import Finding
-from stepscope.charts.layers import gradient_heatmap
+from stepscope.charts.curves import Axes, Curve
+from stepscope.charts.layers import layer_heatmap
 from stepscope.charts.media import histogram_figure
-from stepscope.charts.scalars import Axes, Curve, scalar_figure
+from stepscope.charts.scalars import scalar_figure
 from stepscope.media import Histogram
 from stepscope.read.distributions import Distribution
 from stepscope.read.downsample import LayerGrid, Window, visible
@@ -41,7 +42,7 @@ def test_the_heatmap_tells_zero_from_missing_from_non_finite():
     norms = np.array([[0.01, 0.0], [math.nan, 100.0]])
     bad = np.array([[False, False], [False, True]])
     values, alarms = validated(
-        gradient_heatmap(LayerGrid(["", "0"], np.arange(2), norms, bad), [])
+        layer_heatmap(LayerGrid(["", "0"], np.arange(2), norms, bad), [], is_log=True)
     ).data
     assert values.y == ("(model)", "0")
     assert list(values.z) == [[-2, -2], [None, 2]]

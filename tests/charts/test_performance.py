@@ -76,6 +76,14 @@ def test_metrics_and_spans_share_one_axis_and_a_narrow_range_shows_each_span(tim
     assert np.dot(shaded["x"], shaded["customdata"]) == pytest.approx(STEPS * 0.01 + 3, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("during", "drawn"), [((1000, math.inf), [1000, 1002.99]), ((-math.inf, 2), [0, 2])]
+)
+def test_a_range_that_is_open_at_one_end_reaches_that_end_of_the_run(timing, during, drawn):
+    figure = json.loads(json.dumps(performance.timeline(timing, during), allow_nan=False))
+    assert figure["layout"]["xaxis3"]["range"] == pytest.approx(drawn)
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")

@@ -17,11 +17,6 @@ _MAX_PIXELS = 1200
 _SIGNED = [[0, "#2f6fed"], [0.5, "rgba(139,141,152,0.15)"], [1, "#e08a1e"]]
 
 
-def gradient_heatmap(grid: LayerGrid, findings: Iterable[Finding]) -> Figure:
-    """Colour is the norm on a logarithmic scale, red is not finite, and blank is no gradient."""
-    return layer_heatmap(grid, findings, is_log=True)
-
-
 def layer_heatmap(
     grid: LayerGrid, findings: Iterable[Finding], *, is_log: bool, window: Window = EVERYTHING
 ) -> Figure:

@@ -1,5 +1,6 @@
 """The figures of a run's time and of its hosts, by name. Each is ``None`` with nothing to draw."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -20,6 +21,7 @@ from stepscope.read.timing import Timing
 from stepscope.records import STEP_PHASES
 
 _WIDTH = 1000
+_SHORTEST = 1e-3
 _MOST_RANKS, _MOST_SPAN_NAMES, _MOST_ROWS = 4, 12, 160
 _OWN_SPANS = "#a18072"
 _TITLES: Final = {
@@ -55,7 +57,8 @@ def ranks(timing: Timing) -> Figure | None:
 
 def phases(timing: Timing) -> Figure | None:
     """Those of the lowest rank."""
-    return next((step_time.phases_figure(each, _WIDTH) for each in timing.steps().values()), None)
+    lowest = timing.of_rank(min(timing.phases, default=0)).steps().values()
+    return next((step_time.phases_figure(each, _WIDTH) for each in lowest), None)
 
 
 def step_times(timing: Timing) -> Figure | None:
@@ -95,25 +98,29 @@ def utilization(timing: Timing) -> Figure | None:
 
 def metric_histograms(timing: Timing) -> Figure | None:
     """One for each metric, over all hosts and GPUs."""
+    lines = _lines(timing)
     samples = [
-        Sample(title, UNITS[name], np.concatenate([each.values for each in lines.values()]))
+        Sample(title, UNITS[name], np.concatenate([each.values for each in lines[name].values()]))
         for name, title in _TITLES.items()
-        if (lines := _lines(timing, name))
+        if lines[name]
     ]
     return histograms(samples, "samples") if samples else None
 
 
-def timeline(timing: Timing, during: tuple[float, float] | None = None) -> Figure | None:
+def timeline(timing: Timing, during: tuple[float, float] = (-math.inf, math.inf)) -> Figure | None:
     """``during`` is in seconds since the start. The spans are those of the lowest few ranks."""
+    lines = _lines(timing)
     gauges = [
-        Gauge(title, UNITS[names[0]], lines)
+        Gauge(title, UNITS[names[0]], shown)
         for title, names in _GAUGES.items()
-        if (lines := {key: each for name in names for key, each in _lines(timing, name).items()})
+        if (shown := {key: each for name in names for key, each in lines[name].items()})
     ]
     if not (lanes := [*_lanes(timing)]) and not gauges:
         return None
-    origin, end = timing.extent()
-    return timeline_figure(gauges, lanes, origin, during or (0, max(end - origin, 1e-3)))
+    (origin, last), (start, end) = timing.extent(), during
+    start = start if math.isfinite(start) else min(0, end - _SHORTEST)
+    end = end if math.isfinite(end) else max(last - origin, start + _SHORTEST)
+    return timeline_figure(gauges, lanes, origin, (start, end))
 
 
 FIGURES: Final[Mapping[str, Callable[[Timing], Figure | None]]] = {
@@ -127,15 +134,15 @@ FIGURES: Final[Mapping[str, Callable[[Timing], Figure | None]]] = {
 }
 
 
-def _lines(timing: Timing, name: str) -> dict[str, Series]:
-    """A metric of each host or GPU, and not of each core."""
-    if name == "memory" and timing.metrics("memory_used"):  # SageMaker gives only the share
-        return {}
-    return {
-        _on_host(timing, host, metric.device or _TITLES[name]): series
-        for (host, metric), series in timing.metrics(name).items()
-        if not metric.device.startswith("cpu") and np.isfinite(series.values).any()
-    }
+def _lines(timing: Timing) -> dict[str, dict[str, Series]]:
+    """By metric, the line of each host or GPU, and not of each core."""
+    lines: dict[str, dict[str, Series]] = {name: {} for name in _TITLES}
+    for (host, (name, device)), series in timing.metrics().items():
+        if name in lines and not device.startswith("cpu") and np.isfinite(series.values).any():
+            lines[name][_on_host(timing, host, device or _TITLES[name])] = series
+    if lines["memory_used"]:  # SageMaker gives only the share
+        lines["memory"] = {}
+    return lines
 
 
 def _on_host(timing: Timing, host: str, name: str) -> str:

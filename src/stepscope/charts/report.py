@@ -6,9 +6,10 @@ from html import escape
 from typing import Any
 
 from stepscope.charts import performance
-from stepscope.charts.figure import RUN_COLOURS, Figure
+from stepscope.charts.curves import Curve
+from stepscope.charts.figure import RUN_COLOURS
 from stepscope.charts.page import embedded, page
-from stepscope.charts.scalars import Curve, scalar_figure
+from stepscope.charts.scalars import scalar_figure
 from stepscope.charts.step_time import WAITS, mean_step
 from stepscope.read.series import Series
 from stepscope.read.timing import Timing
@@ -108,8 +109,7 @@ class Report:
 
     def _figures(self, **titles: str) -> Iterator[str]:
         for name, title in titles.items():
-            figure: Figure | None = performance.FIGURES[name](self.timing)
-            if figure:
+            if figure := performance.FIGURES[name](self.timing):
                 yield _card(title, embedded(figure))
 
     def _operators(self) -> Iterator[str]:

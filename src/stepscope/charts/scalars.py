@@ -13,8 +13,6 @@ from stepscope.charts.figure import Figure, label, numbers, translucent
 from stepscope.read.downsample import Floats, Rows, Window, visible
 from stepscope.records import Finding
 
-__all__ = ["DASHES", "Axes", "Curve", "scalar_figure"]
-
 Trace: TypeAlias = dict[str, Any]
 
 DASHES = ("solid", "6px,3px", "2px,2px", "12px,4px", "2px,6px")

@@ -5,10 +5,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 
+from stepscope.charts.curves import Axes, Curve
 from stepscope.charts.figure import RUN_COLOURS, finding_lines
 from stepscope.charts.layers import layer_heatmap
 from stepscope.charts.media import histograms_figure
-from stepscope.charts.scalars import Axes, Curve, scalar_figure
+from stepscope.charts.scalars import scalar_figure
 from stepscope.errors import NotFoundError
 from stepscope.read.downsample import LayerGrid
 from stepscope.read.layers import Layers, Statistic
