@@ -118,6 +118,22 @@ def test_a_long_judgement_lets_a_chart_of_the_same_run_through(serve, tmp_path):
     assert seen == list(range(11, 100))
 
 
+def test_a_judgement_skims_as_check_does_and_pauses_between_chunks(serve, tmp_path):
+    write(tmp_path / "a", loss=[1 + 1 / (step + 1) for step in range(20_000)])
+    board, traffic, pauses = serve(tmp_path).board, Traffic(), []
+    traffic.count, traffic.wait_for_a_lull = 1, lambda: pauses.append(1)
+    found = judge(board.library, resolve_rules(None), traffic, board.catalog.find("a"))
+    assert found == stepscope.check(tmp_path)
+    assert 5 < len(pauses) < 100
+
+
+def test_runs_that_were_read_for_a_refusal_count_against_the_budget(serve, tmp_path):
+    write(tmp_path / "0", loss=range(5000))
+    served = serve(tmp_path)
+    assert served.ask("media", run="0", tag="absent")[0] == 404
+    assert served.board.library.size >= 5000 * 24
+
+
 def test_damage_costs_one_point_and_is_named(serve, tmp_path):
     write(tmp_path / "a", loss=range(100))
     file = next(tmp_path.glob("a/events*"))

@@ -36,8 +36,8 @@ class Diagnosis:
         findings: list[Finding] = []
         skimming = [rule for rule in self._rules if skims(rule)]
         others = [rule for rule in self._rules if not skims(rule)]
-        self._show(findings, skimming, stream_of(_observed_by(skimming)).in_chunks())
-        self._show(findings, others, stream_of(_observed_by(others)))
+        self._show(findings, skimming, stream_of(observed_by(skimming)).in_chunks())
+        self._show(findings, others, stream_of(observed_by(others)))
         return self._linked(findings)
 
     def _show(
@@ -87,7 +87,7 @@ class Diagnosis:
             self._on_failure(f"the rule {rule.name}", describe(error))
 
 
-def _observed_by(rules: list[Rule]) -> tuple[type, ...]:
+def observed_by(rules: list[Rule]) -> tuple[type, ...]:
     """A user's ``observes`` may be anything that ``issubclass`` takes, such as one type."""
     kinds = get_args(Record)
     return tuple(kind for kind in kinds if any(issubclass(kind, rule.observes) for rule in rules))

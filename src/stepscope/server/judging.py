@@ -1,35 +1,44 @@
 """Running the rules over a run while the dashboard goes on answering."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import ClassVar, Self
+from itertools import filterfalse
+from typing import Self
 
 from stepscope.api.checking import diagnose
 from stepscope.api.configuring import RuleSet
-from stepscope.records import Finding, Record
+from stepscope.records import Finding
 from stepscope.rules.base import Rule
-from stepscope.rules.diagnosis import of_run
+from stepscope.rules.diagnosis import observed_by, of_run
+from stepscope.rules.skimming import Chunk, Skimmed, SkimmingRule, skims
 from stepscope.server.catalog import Listed
 from stepscope.server.chores import Traffic
 from stepscope.server.library import Library
 
 
 class _GiveWay(Rule):
-    """Finds nothing. As a rule it sees every record, so a long judgement can pause in it."""
+    """Finds nothing. It is shown what some rules are, so a long judgement can pause in it."""
 
-    name: ClassVar[str] = "give_way"
-
-    def __init__(self, traffic: Traffic, pause: Callable[[], None]) -> None:
+    def __init__(self, beside: list[Rule], traffic: Traffic, pause: Callable[[], None]) -> None:
+        # Asking for more would have records made that no rule needs.
+        self.observes = observed_by(beside)  # type: ignore[misc]
         self._traffic, self._pause = traffic, pause
 
-    def observe(self, record: Record) -> Iterator[Finding]:
+    def observe(self, record: object) -> tuple[()]:
         if self._traffic.count:
             self._pause()
-        return iter(())
+        return ()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+class _GiveWayBetweenChunks(_GiveWay, SkimmingRule):
+    """The rules that skim have a pass of their own."""
+
+    def _skim(self, chunk: Chunk) -> Skimmed:
+        return self.observe(chunk)
 
 
 def judge(library: Library, rules: RuleSet, traffic: Traffic, listed: Listed) -> list[Finding]:
@@ -51,7 +60,11 @@ def judge(library: Library, rules: RuleSet, traffic: Traffic, listed: Listed) ->
             for each in runs.values():
                 each.lock.acquire()
 
-        polite = replace(rules, rules=rules.rules | {_GiveWay.name: _GiveWay(traffic, pause)})
+        ours = (
+            _GiveWay([*filterfalse(skims, rules.live)], traffic, pause),
+            _GiveWayBetweenChunks([*filter(skims, rules.live)], traffic, pause),
+        )
+        polite = replace(rules, rules=rules.rules | {rule.name: rule for rule in ours})
         is_over = listed.status != "running"
         try:
             found = diagnose(run, polite, finish=is_over, replay=is_over)

@@ -77,8 +77,8 @@ class Library:
                 run.catch_up(self._catalog.find(name))
                 yield run
             finally:
-                run.weigh()
-        self._make_room(name, run, spare=None if in_passing else name)
+                run.weigh()  # a request that fails may have read all of it first
+                self._make_room(name, run, spare=None if in_passing else name)
 
     def _make_room(self, name: str, run: OpenRun, spare: str | None) -> None:
         with self._lock:
