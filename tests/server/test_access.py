@@ -40,6 +40,17 @@ def test_a_token_is_needed_for_everything_and_leaves_the_address(serve, logs):
     assert serve(logs, token="other").ask("runs", {"Cookie": cookie.partition(";")[0]})[0] == 401
 
 
+def test_a_token_survives_a_missing_slash(serve, logs):
+    served = serve(logs, token="sesame", prefix="/board")
+    assert fetch(f"{served.url[:-1]}?token=sesame")[1]["Location"] == "./board/?token=sesame"
+
+
+def test_a_fault_of_the_servers_own_is_named_as_any_other_error(serve, logs, monkeypatch):
+    monkeypatch.setattr("stepscope.server.routes.scalars.scalar_figure", lambda *_: 1 / 0)
+    status, body = serve(logs).ask("figures/scalars", run="a", tag="loss")
+    assert (status, "ZeroDivisionError" in body["detail"]) == (500, True)
+
+
 def test_away_from_loopback_a_token_is_made(logs, monkeypatch):
     # The socket stays on loopback, and is only taken for one that is not.
     monkeypatch.setattr(serving_module, "is_loopback", lambda address: False)

@@ -92,6 +92,17 @@ def test_every_statistic_of_the_layers_agrees_with_the_runs_frame(serve, tmp_pat
     assert served.ask("layers", run=".", rank=3)[0] == 404
 
 
+def test_a_zoom_may_be_open_at_one_end_and_only_scalars_have_a_logarithmic_x(serve, tmp_path):
+    train(tmp_path, mlp(), 6)
+    served = serve(tmp_path)
+    timeline = served("figures/performance", run=".", chart="timeline", end=90)
+    assert timeline["layout"]["xaxis"]["range"] == [0, 90]
+    assert served.ask("figures/performance", run=".", chart="phases", rank=3)[0] == 404
+    zoom = {"run": ".", "tag": "loss", "start": 1, "end": 10, "log_x": True}
+    assert served("figures/scalars", **zoom)["layout"]["xaxis"]["range"] == [0, 1]
+    assert served("figures/layers", **zoom)["layout"]["xaxis"]["range"] == [1, 10]
+
+
 def test_each_kind_of_media_comes_back_and_a_file_is_never_served_as_a_page(serve, tmp_path):
     class Svg(media.Loggable):
         def _encode(self):

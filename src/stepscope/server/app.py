@@ -11,7 +11,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
 from stepscope.charts.page import plotly_script
-from stepscope.errors import NotFoundError, StepscopeError, StorageError
+from stepscope.errors import NotFoundError, StepscopeError, StorageError, describe
 from stepscope.server.access import Guard
 from stepscope.server.board import Board
 from stepscope.server.replies import refusal
@@ -40,6 +40,10 @@ def create_app(board: Board, token: str | None, prefix: str = "") -> Guard:
         first = error.errors()[0]
         return refusal(422, f"Bad {first['loc'][1]!r}: {first['msg']}.")
 
+    @app.exception_handler(Exception)
+    def own_up(_: Request, error: Exception) -> Response:
+        return refusal(500, f"The server failed: {describe(error)}.")
+
     @app.get(f"{prefix}/plotly.min.js")
     def plotly() -> Response:
         return FileResponse(plotly_script(), headers={"Cache-Control": "private, max-age=86400"})
@@ -47,8 +51,9 @@ def create_app(board: Board, token: str | None, prefix: str = "") -> Guard:
     if prefix:  # the page's addresses are relative, so its own must end in a slash
 
         @app.get(prefix)
-        def add_slash() -> Response:
-            return RedirectResponse(f"./{prefix.rpartition('/')[2]}/")
+        def add_slash(request: Request) -> Response:
+            query = request.url.query and f"?{request.url.query}"  # it may hold the token
+            return RedirectResponse(f"./{prefix.rpartition('/')[2]}/{query}")
 
     app.mount(f"{prefix}/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
 

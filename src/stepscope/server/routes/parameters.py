@@ -26,8 +26,8 @@ def _board(request: Request) -> Board:
     return board
 
 
-async def _window(start: _Bound = None, end: _Bound = None, log_x: bool = False) -> Window:
-    window = Window(-math.inf if start is None else start, math.inf if end is None else end, log_x)
+async def _window(start: _Bound = None, end: _Bound = None) -> Window:
+    window = Window(-math.inf if start is None else start, math.inf if end is None else end)
     if window.start >= window.end:
         raise HTTPException(422, "Bad 'end': it must be greater than 'start'.")
     return window

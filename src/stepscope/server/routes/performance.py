@@ -3,7 +3,6 @@
 What reads traces needs pandas, so it is imported when first used and not at the server's start.
 """
 
-import math
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
@@ -30,14 +29,19 @@ OfRun = Annotated[Timing, Depends(_timing)]
 
 @router.get("/performance")
 def index(timing: OfRun) -> Response:
-    ranks = sorted({*timing.phases, *timing.spans})
-    return reply({"ranks": ranks, "has_phases": bool(timing.phases), "hosts": list(timing.system)})
+    ranks, hosts = _ranks(timing), list(timing.system)
+    return reply({"ranks": ranks, "has_phases": bool(timing.phases), "hosts": hosts})
 
 
 @router.get("/figures/performance")
-def figure(timing: OfRun, window: Zoom, chart: Chart, rank: Index | None = None) -> Response:
-    timing = timing if rank is None else timing.of_rank(rank)
-    if chart == "timeline" and math.isfinite(window.end - window.start):
+def figure(
+    timing: OfRun, run: str, window: Zoom, chart: Chart, rank: Index | None = None
+) -> Response:
+    if rank is not None:
+        if rank not in _ranks(timing):
+            raise NotFoundError(f"Rank {rank} of {run} timed nothing.")
+        timing = timing.of_rank(rank)
+    if chart == "timeline":
         return reply(performance.timeline(timing, (window.start, window.end)))
     return reply(performance.FIGURES[chart](timing))
 
@@ -68,3 +72,7 @@ def merged(board: Served, run: str, index: Index) -> Response:
     if not (found := traces.profile_at(folder, index).traces(folder)):
         raise NotFoundError(f"Profile {index} of {run} has no trace that can be read.")
     return download("merged.json.gz", "application/gzip", found.merge)
+
+
+def _ranks(timing: Timing) -> list[int]:
+    return sorted({*timing.phases, *timing.spans})

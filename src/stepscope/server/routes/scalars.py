@@ -7,9 +7,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response
 
-from stepscope.charts.curves import X_TAG
+from stepscope.charts.curves import X_TAG, Axes, Curve
 from stepscope.charts.figure import RUN_COLOURS
-from stepscope.charts.scalars import Axes, Curve, scalar_figure
+from stepscope.charts.scalars import scalar_figure
 from stepscope.formats.exports import Rows, write_csv
 from stepscope.read.history import History
 from stepscope.read.series import Series
@@ -35,6 +35,7 @@ def figure(
     colour: Annotated[list[Colour] | None, Query(max_length=MAX_RUNS)] = None,
     group: Annotated[list[str] | None, Query(max_length=MAX_RUNS)] = None,
     x: Annotated[str, Query(pattern=rf"^(step$|time$|{X_TAG})")] = "step",
+    log_x: bool = False,
     log_y: bool = False,
     smoothing: Annotated[float, Query(ge=0, le=0.9999)] = 0,
     history: History = "latest",
@@ -58,7 +59,7 @@ def figure(
     findings = [each for name in drawn for each in board.findings(name) if _bears_on(each, tag)]
     if not curves:
         return reply(None)
-    axes = Axes(window, x, y_is_log=log_y)
+    axes = Axes(window._replace(is_log=log_x), x, y_is_log=log_y)
     return reply(scalar_figure(curves, findings, min(width, _MAX_POINTS // 2 // len(curves)), axes))
 
 
