@@ -202,6 +202,54 @@ def test_damage_and_a_server_that_has_gone_are_each_explained(tmp_path, serve, b
         assert tab.inner_text("#problems") == ""
 
 
+class Scripted(stepscope.Rule):
+    def __init__(self, *findings):
+        self.findings = findings
+
+    def finish(self):
+        return self.findings
+
+
+def finding(rule, **fields):
+    return stepscope.Finding(rule=rule, step=1, message=f"About {rule}.", **fields)
+
+
+def test_each_finding_is_listed_and_leads_to_where_it_shows(tmp_path, serve, tab):
+    train(tmp_path, mlp(), 3)
+    found = [
+        finding("rate"),
+        finding("slow", evidence={"seconds": 9}),
+        finding("tensor", tag="labels"),
+        finding("symptom", tag="loss", caused_by=finding("unreported")),
+    ]
+    visit(tab, serve(tmp_path, rules=[Scripted(*found)]), view="findings")
+    for each in found:
+        entry = tab.locator(".finding", has_text=each.message)
+        link = entry.get_by_role("link").get_attribute("href")
+        assert f"view={'performance' if each.rule == 'slow' else 'scalars'}" in link
+        assert ("tags=" in link) == (each.tag == "loss")
+    go_to(tab, "Performance")
+    tab.locator(".headlines", has_text="About slow.").wait_for()
+    assert tab.locator(".headlines a").count() == 1
+
+
+def test_a_run_that_could_not_be_judged_is_not_called_healthy(tmp_path, serve, tab, monkeypatch):
+    write(tmp_path, loss=[1])
+    monkeypatch.setattr("stepscope.server.judging.diagnose", lambda *_, **__: 1 / 0)
+    visit(tab, serve(tmp_path), view="findings")
+    tab.get_by_text("1 run could not be checked").wait_for()
+    assert "ZeroDivisionError" in tab.inner_text("#problems")
+
+
+def test_a_run_that_has_ended_grows_older_in_the_table(tmp_path, serve, tab):
+    write(tmp_path, loss=[1])
+    tab.clock.install()
+    visit(tab, serve(tmp_path), view="runs")
+    tab.get_by_title("Nothing was found").wait_for()
+    tab.clock.fast_forward("02:10:00")
+    tab.get_by_text("2 h ago").wait_for()
+
+
 def test_users_text_stays_text(tmp_path, serve, tab):
     name = "<a href='x'><img src=x onerror=alert(1)>%{x}"
     for run, value in (name, 1), ("other", name):

@@ -10,6 +10,9 @@ import { selection } from "./selection.js";
 /** @type {Reason} */
 export const NONE_SHOWN = ["No run is shown", "Tick some in the list of runs."];
 
+/** @param {Reason} reason */
+export const worded = ([title, detail]) => [element("h2", {}, title), element("p", {}, detail)];
+
 /**
  * A view's content, or else the reason that it has none.
  * @param {() => Reason | null} reason
@@ -22,7 +25,7 @@ export function unlessEmpty(reason, content) {
     const why = reason();
     note.hidden = !why;
     content.node.hidden = Boolean(why);
-    render(note, why, () => (why ? [element("h2", {}, why[0]), element("p", {}, why[1])] : []));
+    render(note, why, () => (why ? worded(why) : []));
     if (!why) content.update();
   };
   return { node: element("div.content", {}, note, content.node), update };

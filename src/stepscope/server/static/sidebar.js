@@ -57,7 +57,7 @@ export function sidebar() {
       element("label", {}, tick(found, "All runs"), count),
       shown.length === MAX_SHOWN && element("small", {}, "the limit"),
     ]);
-    const rows = listed.map((run) => [run.name, run.status, causes(run).length]);
+    const rows = listed.map((run) => [run.name, run.status, causes(run)]);
     render(list, [shown, rows, found.length, state.get("focus")], () => [
       ...items(listed, found),
       !found.length &&

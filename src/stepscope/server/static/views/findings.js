@@ -1,10 +1,10 @@
 // What the rules found: each cause with its symptoms under it, and the worst run first.
 
-import { row, search, segments, spacer } from "../controls.js";
+import { fixed, row, search, segments, spacer } from "../controls.js";
 import { element, icon, render } from "../dom.js";
 import { counted, matches, setting, spaced, whole } from "../format.js";
 import { alarms, live, worstFirst } from "../live.js";
-import { NONE_SHOWN, unlessEmpty } from "../notes.js";
+import { NONE_SHOWN, unlessEmpty, worded } from "../notes.js";
 import { colourOf, selection } from "../selection.js";
 import * as state from "../state.js";
 import { placeOf, runName } from "./headlines.js";
@@ -23,22 +23,20 @@ export function findingsView() {
         state.get("about"),
       );
     const all = worstFirst(runs()).flatMap((run) => run.findings ?? []);
-    const families = all
-      .filter((each) => !each.caused_by && each.rule !== "not_measured")
-      .map((cause) => [
-        cause,
-        ...all.filter((each) => each.caused_by && isSame(rootOf(each), cause)),
-      ])
-      .filter((family) => family.some(fits));
+    const families = familiesOf(all.filter((each) => each.rule !== "not_measured")).filter(
+      (family) => family.some(fits),
+    );
     const unknown = all.filter((each) => each.rule === "not_measured" && fits(each));
     const pending = runs().filter((run) => !run.findings && !run.problems.length).length;
+    const unjudged = runs().filter((run) => !run.findings).length;
     const troubled = runs().filter((run) => alarms(run).length).length;
     tally.textContent = pending
       ? `Checking ${counted(pending, "run")}…`
       : `${whole(troubled)} of ${counted(runs().length, "run")} need attention`;
     const colours = runs().map((run) => colourOf(run.name));
-    render(list, [families, unknown, !pending, colours, state.linkTo({})], () => [
-      !families.length && verdict(pending, unknown.length),
+    render(list, [families, unknown, !pending, unjudged, colours, state.linkTo({})], () => [
+      !families.length &&
+        element("div.empty", {}, ...worded(verdict(pending, unjudged, unknown.length))),
       ...families
         .slice(0, MAX_LISTED)
         .map((family) => element(`article.card.${family[0].severity}`, {}, ...family.map(entry))),
@@ -53,10 +51,13 @@ export function findingsView() {
     ["shown", "Runs shown"],
     ["all", "All runs"],
   ]);
-  const toolbar = row("div.toolbar", search("about", "Filter findings"), scope, spacer(), {
-    node: tally,
-    update() {},
-  });
+  const toolbar = row(
+    "div.toolbar",
+    search("about", "Filter findings"),
+    scope,
+    spacer(),
+    fixed(tally),
+  );
   return row(
     "div.view",
     toolbar,
@@ -68,21 +69,18 @@ export function findingsView() {
 }
 
 /**
+ * What to say in place of findings.
  * @param {number} pending
+ * @param {number} unjudged Those runs, and the ones that could not be read.
  * @param {number} unknown
+ * @returns {import("../notes.js").Reason}
  */
-function verdict(pending, unknown) {
-  const [title, detail] = pending
-    ? ["Checking…", "Findings appear as each run is judged."]
-    : state.has("about")
-      ? ["No finding matches the filter", ""]
-      : [
-          "Nothing was found",
-          unknown
-            ? "Some things could not be checked. They are listed below."
-            : "Every rule passed.",
-        ];
-  return element("div.empty", {}, element("h2", {}, title), element("p", {}, detail));
+function verdict(pending, unjudged, unknown) {
+  if (pending) return ["Checking…", "Findings appear as each run is judged."];
+  if (state.has("about")) return ["No finding matches the filter"];
+  if (unjudged) return [`${counted(unjudged, "run")} could not be checked`];
+  const caveat = "Some things could not be checked. They are listed below.";
+  return ["Nothing was found", unknown ? caveat : "Every rule passed."];
 }
 
 /** @param {Finding} finding */
@@ -162,8 +160,25 @@ function blindSpots(findings) {
 const rootOf = (finding) => (finding.caused_by ? rootOf(finding.caused_by) : finding);
 
 /**
- * @param {Finding} a
- * @param {Finding} b
+ * Each cause, followed by its symptoms. A user's rule may name a cause that it never reported.
+ * @param {Finding[]} findings
  */
-const isSame = (a, b) =>
-  a.run === b.run && a.step === b.step && a.rank === b.rank && a.message === b.message;
+function familiesOf(findings) {
+  /** @type {Map<string, Finding[]>} */
+  const families = new Map();
+  for (const each of findings) {
+    const root = rootOf(each);
+    const key = JSON.stringify([
+      root.run,
+      root.rule,
+      root.step,
+      root.rank,
+      root.layer,
+      root.tag,
+      root.message,
+    ]);
+    if (!families.has(key)) families.set(key, [root]);
+    if (each.caused_by) families.get(key)?.push(each);
+  }
+  return [...families.values()];
+}

@@ -1,7 +1,7 @@
 // Findings in a line each, above other views, and where each leads.
 
 import { element, icon, render } from "../dom.js";
-import { whole } from "../format.js";
+import { matches, whole } from "../format.js";
 import { causes, live, worstFirst } from "../live.js";
 import { swatch } from "../notes.js";
 import { colourOf, isShown, selection } from "../selection.js";
@@ -61,7 +61,8 @@ export const runName = (name) =>
  * The view that shows where a finding began.
  * @param {Finding} finding
  */
-export function placeOf({ run, step, layer, tag, rank }) {
+export function placeOf(finding) {
+  const { run, step, layer, tag, rank } = finding;
   const last = Math.max(step ?? 0, live.byName.get(run)?.last_step ?? 0);
   const isOver = live.byName.get(run)?.status !== "running";
   const end = Math.min((step ?? 0) + STEPS_AROUND, isOver ? last : Infinity);
@@ -73,13 +74,21 @@ export function placeOf({ run, step, layer, tag, rank }) {
     const href = state.linkTo({ view: "layers", focus: run, layer, rank, layers: null, ...zoom });
     return { href, label: "Show layer" };
   }
-  if (tag === null) {
-    return {
-      href: state.linkTo({ view: "performance", focus: run, rank: null }),
-      label: "Show performance",
-    };
+  if (isAboutSpeed(finding)) {
+    const href = state.linkTo({ view: "performance", focus: run, rank: null });
+    return { href, label: "Show performance" };
   }
+  // With no curve of its own, as for a saved tensor, it is best seen beside the losses.
+  const logged = Object.keys(live.byName.get(run)?.metrics ?? {});
+  const tags = tag !== null && logged.some((each) => matches(each, tag)) ? tag : null;
   const shown = isShown(run) ? {} : { run: [...selection.runs.map((each) => each.name), run] };
-  const href = state.linkTo({ view: "scalars", focus: run, tags: tag, x: null, ...shown, ...zoom });
+  const href = state.linkTo({ view: "scalars", focus: run, tags, x: null, ...shown, ...zoom });
   return { href, label: "Show curve" };
 }
+
+/**
+ * The rules about speed and memory all say in their evidence how much time is at stake.
+ * @param {Finding} finding
+ */
+export const isAboutSpeed = ({ evidence }) =>
+  ["seconds", "seconds_left", "idle"].some((key) => Object.hasOwn(evidence ?? {}, key));

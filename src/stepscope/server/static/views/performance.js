@@ -8,7 +8,7 @@ import { NONE_SHOWN, unlessEmpty, waiting } from "../notes.js";
 import { Plot } from "../plot.js";
 import { focusedRun } from "../selection.js";
 import * as state from "../state.js";
-import { headlines } from "./headlines.js";
+import { headlines, isAboutSpeed } from "./headlines.js";
 import { profileSection } from "./profile.js";
 
 const REDRAW_SECONDS = 4;
@@ -121,9 +121,8 @@ export function performanceView() {
     zoomReset(),
     row("span.jumps", jump("Steps", 0), jump("System", 1), jump("Traces", 2)),
   );
-  const ofTheJob = () =>
-    causes(focusedRun()).filter((each) => each.layer === null && each.tag === null);
-  const body = row("div.scroll", unlessEmpty(reason, row("div", headlines(ofTheJob), sections)));
+  const aboutSpeed = () => causes(focusedRun()).filter(isAboutSpeed);
+  const body = row("div.scroll", unlessEmpty(reason, row("div", headlines(aboutSpeed), sections)));
 
   function update() {
     const query = { run: focusedRun()?.name };

@@ -1,9 +1,19 @@
 // Every run in a table, and a sweep as parallel coordinates.
 
 import { address } from "../api.js";
-import { choice, download, row, search, segments, spacer, toggle, when } from "../controls.js";
+import {
+  choice,
+  download,
+  fixed,
+  row,
+  search,
+  segments,
+  spacer,
+  toggle,
+  when,
+} from "../controls.js";
 import { element, render } from "../dom.js";
-import { counted, matches, whole } from "../format.js";
+import { ago, counted, matches, whole } from "../format.js";
 import { experimentOf, live } from "../live.js";
 import { unlessEmpty } from "../notes.js";
 import { fadeOthers, Plot } from "../plot.js";
@@ -25,6 +35,8 @@ const PAGE = 60;
 const MAX_KEYS = 40;
 const MAX_METRICS = 12;
 const MAX_AXES = 10;
+/** A run that no longer changes still grows older. */
+const AGEING_MS = 30_000;
 
 /** @returns {Part} */
 export function runsView() {
@@ -41,6 +53,7 @@ export function runsView() {
     limit += PAGE;
     state.changed();
   }).observe(more);
+  setInterval(state.changed, AGEING_MS);
 
   const experiments = () => [...new Set(live.runs.map(experimentOf))].filter(Boolean);
   const experiment = choice("experiment", "Experiment", () => [
@@ -73,7 +86,8 @@ export function runsView() {
     more.hidden = listed.length === found.length;
     more.textContent = `${whole(found.length - listed.length)} more…`;
     const shown = selection.runs.map((run) => [run.name, colourOf(run.name)]);
-    const drawnFrom = [listed, found.length, columns, shown, state.linkTo({})];
+    const ages = listed.map((run) => ago(run.modified));
+    const drawnFrom = [listed, ages, found.length, columns, shown, state.linkTo({})];
     render(grid, drawnFrom, () => table(columns, listed, found));
   }
 
@@ -165,7 +179,7 @@ function sweep(found) {
     plot.show({ path: "figures/sweep", query, revision }, state.get("focus"));
   }
 
-  const caption = row("figcaption", metric, measure, { node: note, update() {} });
+  const caption = row("figcaption", metric, measure, fixed(note));
   /** @returns {import("../notes.js").Reason | null} */
   const reason = () =>
     keys().length
