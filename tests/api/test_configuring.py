@@ -1,7 +1,7 @@
 import math
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -139,7 +139,7 @@ def test_settings_take_the_type_of_their_annotation():
 
 @pytest.mark.parametrize("rule", default_rules(), ids=lambda rule: rule.name)
 def test_every_default_is_a_valid_setting(rule):
-    values = {name: getattr(rule, name) for name in getattr(rule, "__match_args__", ())}
+    values = asdict(rule)
     assert changed_settings(configured(built_in()[rule.name], values)) == {}
 
 

@@ -47,11 +47,11 @@ class RunView:
             streams = [each.own.rows(row_type) for each in measured]
         return heapq.merge(*streams, key=attrgetter("wall_time"))
 
-    def update_blocks(self, rank: int) -> list[UpdateBlock]:
+    def _update_blocks(self, rank: int) -> list[UpdateBlock]:
         runs = (blocks for each in self._measured.get(rank, []) for blocks in each.own.updates())
         return list(chain.from_iterable(runs))
 
-    def step_times(self) -> dict[int, StepTimes]:
+    def _step_times(self) -> dict[int, StepTimes]:
         return timing_of(self._run).steps()
 
     def tensors(self, pattern: str) -> list[SavedTensor]:
