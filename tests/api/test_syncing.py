@@ -87,6 +87,7 @@ def test_the_command_fails_if_its_last_pass_does(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert "Following" in process.stdout.readline()
         process.send_signal(signal.SIGTERM)  # the source never appeared
+        assert "Copied 0 files" in process.stdout.read()
     assert process.returncode == 2
 
 
