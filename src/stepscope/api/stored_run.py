@@ -9,6 +9,9 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stepscope.errors import NotFoundError
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read.contents import RunContents
@@ -53,6 +56,19 @@ class RunView:
 
     def _step_times(self) -> dict[int, StepTimes]:
         return timing_of(self._run).steps()
+
+    def _restarts(self) -> list[int]:
+        run = self._run
+        firsts = ((each.manifest.first_step, each) for each in run.sources if each.manifest)
+        return sorted({step for step, source in firsts if 0 < step < run.cutoff(source)})
+
+    def _tags(self) -> list[str]:
+        tags, sources = self._run.tags(self.ranks[0]), self._run.sources
+        return [tag for tag in tags if not any(each.counts_apart(tag) for each in sources)]
+
+    def _curve(self, tag: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        series = self._run.series(tag)
+        return series.steps, series.values.astype(np.float64)
 
     def tensors(self, pattern: str) -> list[SavedTensor]:
         index = self._index

@@ -1,5 +1,6 @@
 """Rules turn records into findings. The same classes run live and from storage."""
 
+from stepscope.rules.bad_restart import BadRestart
 from stepscope.rules.base import Rule
 from stepscope.rules.dead_units import DeadUnits
 from stepscope.rules.duplicate_data import DuplicateData
@@ -42,6 +43,7 @@ from stepscope.rules.vanishing_gradient import VanishingGradient
 
 __all__ = [
     "AllZero",
+    "BadRestart",
     "BatchSize",
     "ClassImbalance",
     "Confusion",
@@ -103,6 +105,7 @@ def default_rules() -> list[Rule]:
         SaturatedActivation(),
         UpdateRatio(),
         VanishingGradient(),
+        BadRestart(),
         Stalled(),
         ReplicaDrift(),
         DuplicateData(),

@@ -21,6 +21,7 @@ _STARVED = ("loader_workers", "io_bottleneck", "cpu_bottleneck", *_IDLE)
 
 # From the most basic mistake on. Each explains only kinds that come after it.
 _EXPLAINS: dict[str, tuple[str, ...]] = {
+    "bad_restart": ("exploding", "loss_spike"),
     "input_not_normalized": (
         "poor_initialization/too_large", "update_ratio/too_large", *_FLAT, *_EVENTS, *_STUCK,
     ),

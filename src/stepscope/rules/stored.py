@@ -83,3 +83,12 @@ class StoredRun(Protocol):
 
     def _step_times(self) -> dict[int, StepTimes]:
         """Those of each rank that timed its steps."""
+
+    def _restarts(self) -> list[int]:
+        """The steps at which an attempt took over from an earlier one, in order."""
+
+    def _tags(self) -> list[str]:
+        """Those of the lowest rank's scalars that are counted in the run's steps."""
+
+    def _curve(self, tag: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """A scalar's steps and values."""
