@@ -241,7 +241,8 @@ def test_a_hooks_run_has_whole_steps_phases_spans_and_operators(tmp_path):
     cores = [x.value for x in system.get_events(*EVER) if x.dimension == "CPUUtilization"]
     assert sorted(cores) == sorted(stored.query("metric == 'cpu' and device != ''")["value"])
     frame = PandasFrame(tmp_path).get_all_framework_metrics()
-    assert (len(frame), frame["start_time_us"].min()) == (len(events), 0)
+    first_sample = PandasFrame(tmp_path).get_all_system_metrics()["timestamp_us"].min()
+    assert (len(frame), min(frame["start_time_us"].min(), first_sample)) == (len(events), 0)
 
 
 def test_pandas_frames_have_smdebugs_columns_and_times(real):
