@@ -79,6 +79,14 @@ def test_a_store_is_asked_nothing_while_no_one_looks_and_only_listed_when_idle(s
     assert {verb for verb, _, _ in bucket.requests} == {"LIST"}
 
 
+def test_a_bucket_that_no_job_has_written_to_is_waited_for(serve, bucket):
+    served = serve(f"{bucket.uri}/runs")
+    served.board.catalog.pause = 0
+    assert (served("runs")["runs"], served("runs")["outage"]) == ([], None)
+    log_all(f"{bucket.uri}/runs/a", [1, 2])
+    assert [run["name"] for run in wait_until(lambda: served("runs")["runs"])] == ["a"]
+
+
 def test_an_outage_is_named_and_what_was_read_is_still_served(serve, bucket):
     log_all(f"{bucket.uri}/a", [1, 2])
     served = serve(bucket.uri)

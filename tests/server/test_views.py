@@ -304,3 +304,26 @@ def test_each_ranks_layers_and_time_and_the_traces_of_a_job(
     traces.merge(tmp_path / "expected.json")
     merged = gzip.decompress(download.value.path().read_bytes())
     assert merged == (tmp_path / "expected.json").read_bytes()
+
+
+def test_a_job_that_crashed_needs_attention(serve, tmp_path, tab):
+    log_all(tmp_path / "well", [1])
+    with pytest.raises(MemoryError), stepscope.start(tmp_path / "crashed"):
+        raise MemoryError("out of memory")
+    visit(tab, serve(tmp_path), view="findings")
+    tab.get_by_text("1 of 2 runs need attention").wait_for()
+    assert "job failed" in tab.inner_text("article.warning")
+    assert "MemoryError: out of memory" in tab.inner_text("article.warning")
+
+
+def test_a_layer_with_no_weights_is_shown_by_its_block_and_has_no_legend(serve, tmp_path, tab):
+    from torch import nn
+
+    train(tmp_path, nn.Sequential(mlp(), nn.Linear(1, 1)), 3)
+    visit(tab, serve(tmp_path), view="layers", layer="0.0")
+    legend = tab.locator(".detail .legend").first
+    legend.get_by_text("bias").wait_for()
+    tab.evaluate("import('./state.js').then((state) => state.set({ layer: '0.1' }))")
+    legend.wait_for(state="hidden")
+    box = "plot.layout.shapes.filter((each) => each.type === 'rect').map((e) => [e.y0, e.y1])"
+    settles(tab.locator(".heatmap"), box, [[-0.5, 2.5]])

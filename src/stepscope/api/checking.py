@@ -20,6 +20,9 @@ from stepscope.storage.parallel import in_parallel
 from stepscope.storage.uris import Uri, is_remote, open_for_reading
 
 
+_MEANT = (StopTraining.__name__, KeyboardInterrupt.__name__)
+
+
 def check(uri: Uri, *, rules: Rules | None = None) -> list[Finding]:
     """Diagnose a run, or every run below a logdir, from what is stored.
 
@@ -137,6 +140,7 @@ def _blind_spots(run: RunContents) -> Iterator[Finding]:
                 advice="Call start() on every rank, with the same URI.",
             )
         if ending := _ending(run, latest.error or ""):
+            ending = replace(ending, evidence={"status": run.status})
             yield on_rank(ending, latest.rank if latest.world_size > 1 else None)
 
 
@@ -151,7 +155,7 @@ def _ending(run: RunContents, error: str) -> Finding | None:
             step=run.last_step,
             advice="Look for an out-of-memory kill or a preemption in the system's logs.",
         )
-    if run.status == "failed" and not error.startswith(StopTraining.__name__):
+    if run.status == "failed" and not error.startswith(_MEANT):
         headline = error.partition("\n")[0].rstrip(".")
         return not_measured(f"The job was cut short by {headline}.", step=run.last_step)
     return None

@@ -159,7 +159,10 @@ class NonFiniteRule(SkimmingRule):
         subject = f"{len(parameters)} parameters" if everywhere else parameters[-1].tag
         if gradients:
             phase, message = "backward", f"The gradient of {subject} became non-finite."
-            advice = "Look for an overflow, a gradient hook, or a loss term made from the weights."
+            advice = (
+                "Look for an overflow, a gradient hook, or a loss term made from the weights. If "
+                "ranks share gradients, stepscope check says whether it began on another."
+            )
         else:
             phase = "update"
             message = f"The optimizer left {subject} non-finite, though the gradients were finite."

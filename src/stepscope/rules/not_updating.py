@@ -210,7 +210,11 @@ class NotUpdating(SkimmingRule):
             tag=tag,
             message=f"For {history.idle} steps {subject} {cause.problem}.{more}",
             advice=None if leading else cause.advice,
-            evidence={"cause": cause.name.lower(), "parameters": [p.tag for p in parameters[:10]]},
+            evidence={
+                "cause": cause.name.lower(),
+                "parameters": [each.tag for each in parameters[:10]],
+                "count": len(parameters),
+            },
             caused_by=leading,
         )
 

@@ -101,7 +101,11 @@ class Catalog:
 
     def _list(self) -> None:
         began = time.monotonic()
-        self._logdir.refresh()
+        try:
+            self._logdir.refresh()
+        except NotFoundError:  # which is all that a bucket can say until a job has written
+            if self.runs or isinstance(self._store, LocalStore):
+                raise
         others = others_by_folder(self._listed_store.listing, set(self._logdir.names))
         self._only_traces = {
             name: self._only_traces.get(name) or RunContents(self._store, name)

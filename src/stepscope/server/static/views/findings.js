@@ -3,7 +3,7 @@
 import { fixed, row, search, segments, spacer } from "../controls.js";
 import { element, icon, render } from "../dom.js";
 import { counted, matches, setting, spaced, whole } from "../format.js";
-import { alarms, live, worstFirst } from "../live.js";
+import { live, worstFirst } from "../live.js";
 import { NONE_SHOWN, unlessEmpty, worded } from "../notes.js";
 import { colourOf, selection } from "../selection.js";
 import * as state from "../state.js";
@@ -22,14 +22,15 @@ export function findingsView() {
         [each.run, each.rule, each.layer, each.tag, each.message].join(" "),
         state.get("about"),
       );
-    const all = worstFirst(runs()).flatMap((run) => run.findings ?? []);
+    const all = worstFirst(runs()).flatMap(findingsOf);
     const families = familiesOf(all.filter((each) => each.rule !== "not_measured")).filter(
       (family) => family.some(fits),
     );
     const unknown = all.filter((each) => each.rule === "not_measured" && fits(each));
     const pending = runs().filter((run) => !run.findings && !run.problems.length).length;
     const unjudged = runs().filter((run) => !run.findings).length;
-    const troubled = runs().filter((run) => alarms(run).length).length;
+    const troubled = new Set(all.filter((each) => each.severity !== "info").map((each) => each.run))
+      .size;
     tally.textContent = pending
       ? `Checking ${counted(pending, "run")}…`
       : `${whole(troubled)} of ${counted(runs().length, "run")} need attention`;
@@ -67,6 +68,18 @@ export function findingsView() {
     ),
   );
 }
+
+/**
+ * To `check`, a job that crashed or was killed is only a note. Here it must catch the eye.
+ * @param {Run} run
+ * @returns {Finding[]}
+ */
+const findingsOf = (run) =>
+  (run.findings ?? []).map((each) =>
+    each.rule === "not_measured" && each.evidence?.status
+      ? { ...each, rule: `job ${run.status}`, severity: "warning", evidence: null }
+      : each,
+  );
 
 /**
  * What to say in place of findings.

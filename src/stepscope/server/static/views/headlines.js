@@ -71,7 +71,12 @@ export function placeOf(finding) {
     step === null ? null : [Math.max(0, step - STEPS_AROUND) - 0.5, end + 0.5],
   );
   if (layer !== null) {
-    const href = state.linkTo({ view: "layers", focus: run, layer, rank, layers: null, ...zoom });
+    // Its gradients may look well. Its updates show it, but are measured only now and then.
+    const look =
+      finding.rule === "not_updating"
+        ? { statistic: "weight/update_ratio", ...zoomTo("step", null) }
+        : zoom;
+    const href = state.linkTo({ view: "layers", focus: run, layer, rank, layers: null, ...look });
     return { href, label: "Show layer" };
   }
   if (isAboutSpeed(finding)) {

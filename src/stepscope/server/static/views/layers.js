@@ -129,6 +129,7 @@ export function layersView() {
  * @param {string[]} rows
  */
 function outline({ layout }, rows) {
+  const isChosen = chosenAmong(rows);
   if (!rows.some(isChosen)) return;
   const [y0, y1] = [rows.findIndex(isChosen) - 0.5, rows.findLastIndex(isChosen) + 0.5];
   const line = { color: layout.template.layout.hoverlabel.font.color, width: 1.5 };
@@ -141,12 +142,22 @@ function outline({ layout }, rows) {
  * @param {string[]} rows
  */
 function reveal(plot, rows) {
-  const pane = plot.closest(".scroll");
+  const [pane, isChosen] = [plot.closest(".scroll"), chosenAmong(rows)];
   if (!pane || !rows.some(isChosen)) return;
   const [inner, outer] = [plot, pane].map((each) => each.getBoundingClientRect());
   const y = inner.top - outer.top + (inner.height * rows.findIndex(isChosen)) / rows.length;
   if (y < 0 || y > outer.height - 20) pane.scrollBy(0, y - outer.height / 2);
 }
 
-/** @param {string} layer */
-const isChosen = (layer) => state.has("layer") && isWithin(layer, state.get("layer"));
+/**
+ * A layer with no row, as an activation has no weights, is shown by the nearest one around it.
+ * @param {string[]} rows
+ * @returns {(row: string) => boolean}
+ */
+function chosenAmong(rows) {
+  let layer = state.get("layer");
+  while (layer.includes(".") && !rows.some((row) => isWithin(row, layer))) {
+    layer = layer.slice(0, layer.lastIndexOf("."));
+  }
+  return (row) => state.has("layer") && isWithin(row, layer);
+}
