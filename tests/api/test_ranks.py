@@ -181,7 +181,7 @@ def test_ranks_under_one_launcher_choose_the_same_folder(tmp_path, start, monkey
 
 
 def test_bad_ranks_fail_at_the_call(tmp_path, start):
-    with pytest.raises(ValueError, match="Choose from one, all"):
+    with pytest.raises(ValueError, match="Choose from all, one"):
         start(0, ranks=0)
     start(0).close()
     with pytest.raises(stepscope.StepscopeError, match="rank 5"):

@@ -247,7 +247,7 @@ def test_an_offer_is_waited_for_on_another_thread(tmp_path):
     ("make", "words"),
     [
         (lambda: "gradient", "no collection named 'gradient'. Did you mean 'gradients'"),
-        (lambda: 3, "no collection named 3. Choose from weights"),
+        (lambda: 3, "no collection named 3. Choose from biases"),
         (lambda: Collection(), "needs a pattern"),
         (lambda: Collection(pattern="*.weight"), "not a regular expression"),
         (lambda: Collection("weights", save="histograms"), "Did you mean 'histogram'"),

@@ -19,7 +19,6 @@ from stepscope.rules.ranks import across_ranks, on_rank
 from stepscope.storage.parallel import in_parallel
 from stepscope.storage.uris import Uri, is_remote, open_for_reading
 
-
 _MEANT = (StopTraining.__name__, KeyboardInterrupt.__name__)
 
 

@@ -24,11 +24,11 @@ from stepscope.frameworks.profilers import start_trace
 from stepscope.frameworks.ranks import Rank, this_rank
 from stepscope.notices import notify
 from stepscope.record.actions import OnFinding, may_stop, redact, resolve_actions
-from stepscope.record.collection import Collections, choices, resolve_collections
+from stepscope.record.collection import Collections, resolve_collections
 from stepscope.record.incidents import Keep
 from stepscope.record.profiling.options import Profile, resolve_profile
 from stepscope.record.recorder import Recorder
-from stepscope.record.values import as_step
+from stepscope.record.values import as_step, choices
 from stepscope.record.writer import Writer
 from stepscope.storage.local import LocalStore
 from stepscope.storage.uris import Uri, open_for_reading, open_store

@@ -11,7 +11,7 @@ from stepscope import media
 from stepscope.callbacks.recording import Recording, Target
 from stepscope.errors import describe
 from stepscope.frameworks import xgboost as boosters
-from stepscope.record.collection import at_least, choices
+from stepscope.record.values import at_least, choices
 
 _PARTS = ("feature_importance", "trees", "predictions", "shap")
 _NEED_DATA = frozenset({"predictions", "shap"})

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from stepscope.errors import StopTraining, describe
 from stepscope.notices import could_not, notify
-from stepscope.record.collection import choices
 from stepscope.record.courier import Courier
 from stepscope.record.stop import Stop
+from stepscope.record.values import choices
 from stepscope.record.webhook import Webhook, WebhookError
 from stepscope.records import SEVERITIES, Finding
 from stepscope.rules.diagnosis import of_run

@@ -1,12 +1,11 @@
 """Which tensors to capture, when, and what to keep of them."""
 
-import difflib
-import operator
 import re
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias, get_args
 
 from stepscope.record.reductions import REDUCTIONS
+from stepscope.record.values import at_least, choices
 from stepscope.records import FOLDERS, Mode, Role
 
 ROLES = (*FOLDERS.values(), "biases")
@@ -111,17 +110,6 @@ def resolve_collections(collections: Collections | None) -> list[Collection]:
     ]
 
 
-def choices(what: str, given: Any, known: tuple[str, ...]) -> frozenset[str]:
-    """One of the known words or several, as a set."""
-    words = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    for word in words or [None]:
-        if not isinstance(word, str) or word not in known:
-            close = difflib.get_close_matches(str(word).lower(), known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
-            raise ValueError(f"There is no {what} named {word!r}. {hint}")
-    return frozenset(words)
-
-
 def _compiled(pattern: object) -> re.Pattern[str]:
     if not isinstance(pattern, str | re.Pattern):
         raise TypeError(f"pattern must be one regular expression, not {pattern!r}.")
@@ -137,13 +125,3 @@ def _listed(steps: object) -> Iterable[Any]:
             f"steps must be a list of steps, not {steps!r}. For an interval, use every=."
         )
     return () if steps is None else steps
-
-
-def at_least(what: str, value: Any, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{what} must be a whole number, not {value!r}.") from None
-    if number < least:
-        raise ValueError(f"{what} must be at least {least}, not {number}.")
-    return number

@@ -15,9 +15,9 @@ from stepscope.media import Loggable
 from stepscope.notices import notify
 from stepscope.record import lifetime, process
 from stepscope.record.adapter import Frameworks, Observer, Watcher
-from stepscope.record.collection import MODES, choices
+from stepscope.record.collection import MODES
 from stepscope.record.offers import Later
-from stepscope.record.values import as_step, as_tag, weight_of
+from stepscope.record.values import as_step, as_tag, choices, weight_of
 from stepscope.record.writer import RECORD_BYTES, Writer
 from stepscope.records import Media, MediaData, Mode, Role, Scalar
 from stepscope.rules.tags import is_loss

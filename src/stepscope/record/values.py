@@ -1,14 +1,16 @@
-"""Checking the numbers that users give."""
+"""Checking the values that users give."""
 
 import math
 import operator
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from stepscope.formats.plain import text
 from stepscope.records import MediaData
+from stepscope.rules.settings import hint
 
 MAX_STEP = 2**62
 
@@ -61,3 +63,22 @@ def as_step(step: Any) -> int:
     if not 0 <= number <= MAX_STEP:
         raise ValueError(f"step must be between 0 and 2**62, not {number}")
     return number
+
+
+def at_least(what: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be a whole number, not {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{what} must be at least {least}, not {number}.")
+    return number
+
+
+def choices(what: str, given: Any, known: tuple[str, ...]) -> frozenset[str]:
+    """One of the known words or several, as a set."""
+    words = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for word in words or [None]:
+        if not isinstance(word, str) or word not in known:
+            raise ValueError(f"There is no {what} named {word!r}. {hint(word, known)}")
+    return frozenset(words)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from stepscope.compat.smdebug.core.serial import Serial, as_bool, as_list
-from stepscope.record.collection import choices
+from stepscope.record.values import choices
 
 ALLOWED_REDUCTIONS = ["min", "max", "mean", "std", "variance", "sum", "prod"]
 ALLOWED_NORMS = ["l1", "l2"]

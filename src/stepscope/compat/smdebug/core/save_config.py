@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from stepscope.compat.smdebug.core.modes import ModeKeys, require_mode
 from stepscope.compat.smdebug.core.serial import Serial, as_int, as_list
-from stepscope.record.collection import at_least
+from stepscope.record.values import at_least
 
 DEFAULT_INTERVAL = 500
 SCHEDULE_KEYS = ("save_interval", "save_steps", "start_step", "end_step")

@@ -9,7 +9,7 @@ from stepscope.compat.smdebug.core import json_config
 from stepscope.compat.smdebug.core.modes import ModeKeys
 from stepscope.compat.smdebug.core.steps import StepCounter
 from stepscope.errors import NotFoundError
-from stepscope.record.collection import at_least
+from stepscope.record.values import at_least
 from stepscope.storage.local import LocalStore
 
 FILE = "metadata.json"

@@ -15,7 +15,7 @@ from stepscope.compat.smdebug.exceptions import (
     TensorUnavailableForStep,
 )
 from stepscope.formats import smdebug
-from stepscope.record.collection import choices
+from stepscope.record.values import choices
 
 if TYPE_CHECKING:
     from stepscope.compat.smdebug.trials.catalog import Saved

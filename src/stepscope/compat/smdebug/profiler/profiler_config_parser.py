@@ -13,8 +13,8 @@ from stepscope.compat.smdebug.core import json_config
 from stepscope.compat.smdebug.core.serial import as_bool, as_int
 from stepscope.errors import ConfigError
 from stepscope.notices import notify
-from stepscope.record.collection import at_least
 from stepscope.record.profiling.options import Profile, resolve_profile
+from stepscope.record.values import at_least
 
 DEFAULT_LOCAL_PATH = "/opt/ml/output/profiler"
 

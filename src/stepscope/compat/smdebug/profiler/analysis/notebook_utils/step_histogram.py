@@ -19,7 +19,7 @@ from stepscope.compat.smdebug.profiler.analysis.notebook_utils.chart import (
     reader_of,
 )
 from stepscope.compat.smdebug.profiler.tracks import durations, in_order
-from stepscope.record.collection import at_least
+from stepscope.record.values import at_least
 
 _LANES = ["Step:ModeKeys", "Forward-node", "Backward\\(post-forward\\)-node"]
 

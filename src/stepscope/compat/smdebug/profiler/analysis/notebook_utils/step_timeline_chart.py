@@ -18,7 +18,7 @@ from stepscope.formats.smdebug_profiler import PYTHON_TIMELINE
 from stepscope.read.series import Series
 from stepscope.read.smdebug_timelines import STEP_LANE
 from stepscope.read.timing import in_time_order
-from stepscope.record.collection import at_least
+from stepscope.record.values import at_least
 
 
 class StepTimelineChart(Chart):

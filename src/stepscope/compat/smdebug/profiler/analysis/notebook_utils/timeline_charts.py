@@ -40,7 +40,7 @@ from stepscope.compat.smdebug.profiler.utils import TimeUnits
 from stepscope.formats.smdebug_profiler import PYTHON_TIMELINE
 from stepscope.read.series import Series
 from stepscope.read.smdebug_timelines import Track, span_name
-from stepscope.record.collection import at_least
+from stepscope.record.values import at_least
 from stepscope.rules.words import duration
 
 _MOST_LINES = 40
