@@ -24,32 +24,51 @@ typedef struct {
 
 static size_t size_of(Bytes bytes) { return (size_t)(bytes.end - bytes.at); }
 
-static uint32_t load32(const uint8_t *p) {
+static inline uint32_t load32(const uint8_t *p) {
     return p[0] | (uint32_t)p[1] << 8 | (uint32_t)p[2] << 16 | (uint32_t)p[3] << 24;
 }
 
-static uint64_t load64(const uint8_t *p) { return load32(p) | (uint64_t)load32(p + 4) << 32; }
+static inline uint64_t load64(const uint8_t *p) {
+    return load32(p) | (uint64_t)load32(p + 4) << 32;
+}
 
 /* Checksums */
 
-static uint32_t crc_table[256];
+/* Row n has each byte's effect on the checksum after n more bytes. */
+static uint32_t crc_table[8][256];
+
+static void fill_crc_table(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t crc = byte;
+        for (int row = 0; row < 8; row++) {
+            for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78u : 0);
+            crc_table[row][byte] = crc;
+        }
+    }
+}
 
 static uint32_t crc_portable(const uint8_t *data, size_t size) {
     uint32_t crc = ~0u;
-    while (size--) crc = crc_table[(crc ^ *data++) & 0xFF] ^ crc >> 8;
+    for (; size >= 8; size -= 8, data += 8) {
+        uint64_t word = load64(data) ^ crc;
+        crc = 0;
+        for (int i = 0; i < 8; i++) crc ^= crc_table[7 - i][word >> 8 * i & 0xFF];
+    }
+    while (size--) crc = crc_table[0][(crc ^ *data++) & 0xFF] ^ crc >> 8;
     return ~crc;
 }
 
-#if defined(__GNUC__) && defined(__x86_64__)
+#if defined(__GNUC__) && defined(__x86_64__) && !defined(PORTABLE)
 #include <nmmintrin.h>
 #define HAS_CRC_INSTRUCTION __builtin_cpu_supports("sse4.2")
 __attribute__((target("sse4.2"))) static uint32_t crc_hardware(const uint8_t *data, size_t size) {
     uint32_t crc = ~0u;
     for (; size >= 8; size -= 8, data += 8) crc = (uint32_t)_mm_crc32_u64(crc, load64(data));
+    for (; size >= 4; size -= 4, data += 4) crc = _mm_crc32_u32(crc, load32(data));
     while (size--) crc = _mm_crc32_u8(crc, *data++);
     return ~crc;
 }
-#elif defined(__ARM_FEATURE_CRC32)
+#elif defined(__ARM_FEATURE_CRC32) && !defined(PORTABLE)
 #include <arm_acle.h>
 #define HAS_CRC_INSTRUCTION true
 static uint32_t crc_hardware(const uint8_t *data, size_t size) {
@@ -66,7 +85,7 @@ static uint32_t crc_hardware(const uint8_t *data, size_t size) {
 static uint32_t (*crc32c)(const uint8_t *, size_t) = crc_portable;
 
 /* Whether `size` bytes are followed by their masked checksum. */
-static bool is_intact(const uint8_t *data, size_t size) {
+static inline bool is_intact(const uint8_t *data, size_t size) {
     uint32_t crc = crc32c(data, size);
     return (uint32_t)((crc >> 15 | crc << 17) + 0xA282EAD8u) == load32(data + size);
 }
@@ -76,7 +95,7 @@ static bool is_intact(const uint8_t *data, size_t size) {
 enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
 #define KEY(number, type) ((number) << 3 | (type))
 
-static bool take_varint(Bytes *from, int key, uint64_t *value) {
+static inline bool take_varint(Bytes *from, int key, uint64_t *value) {
     if (from->at == from->end || *from->at != key) return false;
     uint64_t result = 0;
     const uint8_t *p = from->at + 1;
@@ -92,7 +111,7 @@ static bool take_varint(Bytes *from, int key, uint64_t *value) {
     return false;
 }
 
-static bool take_delimited(Bytes *from, int number, Bytes *field) {
+static inline bool take_delimited(Bytes *from, int number, Bytes *field) {
     Bytes rest = *from;
     uint64_t size;
     if (!take_varint(&rest, KEY(number, DELIMITED), &size) || size > size_of(rest)) return false;
@@ -102,14 +121,14 @@ static bool take_delimited(Bytes *from, int number, Bytes *field) {
     return true;
 }
 
-static bool take_fixed(Bytes *from, int key, size_t size, const uint8_t **field) {
+static inline bool take_fixed(Bytes *from, int key, size_t size, const uint8_t **field) {
     if (size_of(*from) <= size || *from->at != key) return false;
     *field = from->at + 1;
     from->at += size + 1;
     return true;
 }
 
-static bool take_exactly(Bytes *from, const char *expected, size_t size) {
+static inline bool take_exactly(Bytes *from, const char *expected, size_t size) {
     if (size_of(*from) < size || memcmp(from->at, expected, size)) return false;
     from->at += size;
     return true;
@@ -152,7 +171,7 @@ typedef struct {
     bool failed;
 } Array;
 
-static void push(Array *array, const void *item, size_t size) {
+static inline void push(Array *array, const void *item, size_t size) {
     if (array->size + size > array->capacity) {
         size_t capacity = 2 * array->capacity + 4096;
         char *grown = realloc(array->data, capacity);
@@ -186,7 +205,7 @@ typedef struct {
     uint16_t slots[TAG_SLOTS]; /* a hash table of indices into tags, plus one */
 } Scan;
 
-static bool is_same(Bytes a, Bytes b) {
+static inline bool is_same(Bytes a, Bytes b) {
     return size_of(a) == size_of(b) && !memcmp(a.at, b.at, size_of(a));
 }
 
@@ -326,11 +345,7 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_scan", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__scan(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t crc = byte;
-        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78u : 0);
-        crc_table[byte] = crc;
-    }
+    fill_crc_table();
     if (HAS_CRC_INSTRUCTION) crc32c = crc_hardware;
     return PyModule_Create(&definition);
 }
