@@ -27,6 +27,9 @@ class Span(NamedTuple):
     start: int
     end: int
 
+    def shifted(self, by: int) -> "Span":
+        return Span(self.start + by, self.end + by)
+
 
 class Scan(NamedTuple):
     """What a buffer held. Bytes from ``consumed`` on are the start of an unfinished record."""
@@ -62,14 +65,13 @@ def record_around(payload: Span) -> Span:
     return Span(payload.start - HEADER_SIZE, payload.end + _CHECKSUM.size)
 
 
-def scan(data: bytes, skim: Callable[[int], int] | None = None) -> Scan:
-    """Find every intact record. After damage, carry on at the next intact header.
+def scan(data: bytes, position: int = 0, skim: Callable[[int], int] | None = None) -> Scan:
+    """Find every intact record from ``position`` on. After damage, go on at the next intact header.
 
     ``skim(position)`` may deal with a run of intact records itself, and return where they end.
     """
     payloads: list[Span] = []
     damage: list[Span] = []
-    position = 0
     while (position := skim(position) if skim else position) + HEADER_SIZE <= len(data):
         length = payload_length(data, position)
         if length is not None:

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -20,6 +21,9 @@ except ImportError:  # installed without a compiler
     scan_in_c = None  # type: ignore[assignment]
 
 _DTYPES = np.int64, np.float64, np.float64, np.int64
+
+Observer: TypeAlias = Callable[[Any, Span], None]
+"""Given an ``Event``, and where its payload lies."""
 
 
 class Points(NamedTuple):
@@ -60,20 +64,21 @@ class EventScanner:
     def __init__(self) -> None:
         self._plugins: dict[bytes, str] = {}
 
-    def scan(self, data: bytes) -> Events:
+    def scan(self, data: bytes, start: int = 0, observe: Observer | None = None) -> Events:
+        """``observe`` is shown at least every event that holds anything but numbers."""
         events = Events()
         parts: dict[bytes, list[Points]] = defaultdict(list)
         others: list[Span] = []
 
-        def skim(start: int) -> int:
-            position, series, raw_others = scan_in_c(data, start)
+        def skim(position: int) -> int:
+            position, series, raw_others = scan_in_c(data, position)
             for tag, *columns in series:
                 if columns[0]:
                     parts[tag].append(Points._make(map(np.frombuffer, columns, _DTYPES)))
             others.extend(map(Span._make, np.frombuffer(raw_others, "u4").reshape(-1, 2).tolist()))
             return position
 
-        found = framing.scan(data, None if scan_in_c is None else skim)
+        found = framing.scan(data, start, None if scan_in_c is None else skim)
         events.consumed, events.damage = found.consumed, found.damage
         firsts = ((int(each[0].offsets[0]), tag) for tag, each in parts.items())
         skimmed = sorted(firsts, reverse=True)
@@ -89,13 +94,22 @@ class EventScanner:
             times.append((span.start, event.wall_time))
             for tag, number in self._take(event, span, events):
                 decoded[tag].append((event.step, event.wall_time, number, span.start))
+            if observe:
+                observe(event, span)
         self._name_scalars(skimmed, before=len(data))
         for tag, rows in decoded.items():
             parts[tag].append(Points._make(map(np.array, zip(*rows, strict=True), _DTYPES)))
-        joined = [(_text(tag), _in_file_order(each)) for tag, each in parts.items()]
+        joined = [(summaries.text_of(tag), _in_file_order(each)) for tag, each in parts.items()]
         events.scalars = dict(sorted(joined, key=lambda pair: (pair[1].offsets[0], pair[0])))
         _note_times(events, times)
         return events
+
+    def plugin_of(self, value: Any) -> str:
+        """The plugin that a summary value names, or else the first that its tag named."""
+        tag = summaries.tag_of(value)
+        if plugin := summaries.plugin_of(value):
+            self._plugins.setdefault(tag, plugin)
+        return plugin or self._plugins.get(tag, "")
 
     def _name_scalars(self, skimmed: list[tuple[int, bytes]], before: int) -> None:
         while skimmed and skimmed[-1][0] < before:
@@ -107,17 +121,16 @@ class EventScanner:
             events.restart_step = event.step
         scalars = []
         for position, value in enumerate(event.summary.value):
-            tag = value.tag or value.node_name
-            if plugin := summaries.plugin_of(value):
-                self._plugins.setdefault(tag, plugin)
-            plugin = plugin or self._plugins.get(tag, "")
+            tag, plugin = summaries.tag_of(value), self.plugin_of(value)
             if plugin == summaries.SCALARS:
                 if (number := summaries.number(value)) is not None:
                     scalars.append((tag, number))
             elif plugin == hparams.PLUGIN:
                 events.hparams |= hparams.decode(value)
             elif kind := summaries.KINDS.get(plugin):
-                located = Located(_text(tag), kind, event.step, event.wall_time, span, position)
+                located = Located(
+                    summaries.text_of(tag), kind, event.step, event.wall_time, span, position
+                )
                 events.media.append(located)
         return scalars
 
@@ -139,7 +152,3 @@ def _note_times(events: Events, times: list[tuple[int, float]]) -> None:
     if times:
         events.first_time = min(times, key=lambda each: each[0])[1]
         events.last_time = max(-math.inf, *latest)
-
-
-def _text(tag: bytes) -> str:
-    return tag.decode(errors="backslashreplace")

@@ -35,6 +35,15 @@ _NUMBERS = {
 }
 
 
+def tag_of(value: Any) -> bytes:
+    tag: bytes = value.tag or value.node_name
+    return tag
+
+
+def text_of(tag: bytes) -> str:
+    return tag.decode(errors="backslashreplace")
+
+
 def plugin_of(value: Any) -> str:
     """The plugin that this value itself says it is for, if it says."""
     for field, plugin in _OLD_FIELDS.items():

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -14,7 +13,7 @@ from stepscope.formats.framing import Span
 from stepscope.formats.layout import RunFile
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.phases import PhaseBlock
-from stepscope.formats.scanning import EventScanner
+from stepscope.formats.scanning import Events, EventScanner
 from stepscope.formats.system import SystemBlock
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read.media import StoredMedia
@@ -86,7 +85,12 @@ class Source:
         """Read what is new in files that are not streams, as some of another tool's are not."""
 
     def read_events(self, tail: Tail, scanner: EventScanner) -> None:
-        tail.read(partial(self._take_events, scanner, tail.path))
+        def take(data: bytes, start: int, offset: int) -> tuple[int, list[Span]]:
+            events = scanner.scan(data, start)
+            self.add_events(events, tail.path, offset)
+            return events.consumed, events.damage
+
+        tail.read(take)
 
     def read_tables(self, tail: Tail) -> None:
         tail.read(self._take_tables)
@@ -108,16 +112,14 @@ class Source:
                 )
         return notes
 
-    def _take_events(
-        self, scanner: EventScanner, path: str, data: bytes, offset: int
-    ) -> tuple[int, list[Span]]:
-        events = scanner.scan(data)
+    def add_events(self, events: Events, path: str, offset: int) -> None:
+        """Take in what was scanned of a file, in bytes that begin at ``offset``."""
         for tag, points in events.scalars.items():
             series = Series(points.steps, points.wall_times, points.values)
             _append(self.scalars[self.prefix + tag], series, lambda part: len(part.steps))
         for name, kind, step, wall_time, payload, position in events.media:
             tag = self.prefix + name
-            record = Span(*(offset + each for each in framing.record_around(payload)))
+            record = framing.record_around(payload).shifted(offset)
             stored = StoredMedia(tag, kind, step, wall_time, self._store, path, record, position)
             self.media[tag].append(stored)
         self.hparams |= events.hparams
@@ -126,10 +128,9 @@ class Source:
         if self.first_time == math.inf:
             self.first_time = events.first_time
         self.last_time = max(self.last_time, events.last_time)
-        return events.consumed, events.damage
 
-    def _take_tables(self, data: bytes, offset: int) -> tuple[int, list[Span]]:
-        payloads, damage, consumed = framing.scan(data)
+    def _take_tables(self, data: bytes, start: int, offset: int) -> tuple[int, list[Span]]:
+        payloads, damage, consumed = framing.scan(data, start)
         for payload in payloads:
             try:
                 rows = tables.decode(data[payload.start : payload.end])

@@ -1,6 +1,8 @@
 """Following one growing file of framed records."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TypeAlias
 
 from stepscope.formats.framing import Span
@@ -9,8 +11,9 @@ from stepscope.storage.store import OVERLAP, Entry, Store
 
 _CHUNK, _REMOTE_CHUNK = 1 << 20, 8 << 20
 
-Take: TypeAlias = Callable[[bytes, int], tuple[int, list[Span]]]
-"""Given bytes and their offset in the file, says how many it consumed and which were damaged."""
+Take: TypeAlias = Callable[[bytes, int, int], tuple[int, list[Span]]]
+"""Given bytes, where the new ones begin and the first one's offset in the file, it says how far
+in them it got, and which were damaged."""
 
 
 class ReplacedError(Exception):
@@ -44,21 +47,24 @@ class Tail:
             (end, data), self._fetched = self._fetched or self._fetch(want), None
             if not data.startswith(self._last_bytes):
                 raise ReplacedError
-            data = data[len(self._last_bytes) :]
-            consumed, damage = take(data, self._offset)
-            for span in sorted(damage):
-                self._note(Span(self._offset + span.start, self._offset + span.end))
-            self._offset += consumed
-            ending = data[max(consumed - OVERLAP, 0) : consumed]
-            self._last_bytes = (self._last_bytes + ending)[-OVERLAP:]
+            # Cutting off the bytes that were read again would copy all the others.
+            start = len(self._last_bytes)
+            base = self._offset - start
+            reached, damage = take(data, start, base)
+            for span in damage:
+                self.note_damage(span.shifted(base))
+            self._offset = base + reached
+            self._last_bytes = data[max(reached - OVERLAP, 0) : reached]
             self._read = self.listed if end == self.listed.size else None
-            want = self._chunk if consumed else 2 * want  # a record longer than one chunk
+            want = self._chunk if reached > start else 2 * want  # a record longer than one chunk
+
+    def note_damage(self, span: Span) -> None:
+        """Keep the stretches in order, and make one of those that touch."""
+        first = bisect_left(self.damage, span.start, key=attrgetter("end"))
+        end = bisect_right(self.damage, span.end, key=attrgetter("start"))
+        starts, ends = zip(span, *self.damage[first:end], strict=True)
+        self.damage[first:end] = [Span(min(starts), max(ends))]
 
     def _fetch(self, want: int) -> tuple[int, bytes]:
         end = min(self.listed.size, self._offset + want)
         return end, self._store.read(self.path, self._offset - len(self._last_bytes), end)
-
-    def _note(self, span: Span) -> None:
-        if self.damage and self.damage[-1].end >= span.start:
-            span = Span(self.damage.pop().start, span.end)
-        self.damage.append(span)

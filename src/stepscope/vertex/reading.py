@@ -6,6 +6,7 @@ Unlike ``RunContents``, this forgets what it has handed over: it lives in the jo
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,12 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from stepscope.errors import FormatError, StepscopeError
 from stepscope.formats import framing, hparams, summaries
 from stepscope.formats.framing import Span
-from stepscope.formats.scanning import Events, EventScanner
+from stepscope.formats.scanning import EventScanner
 from stepscope.read import history
 from stepscope.read.contents import Listing
 from stepscope.read.series import Series
 from stepscope.read.source import Source
-from stepscope.read.tail import ReplacedError
+from stepscope.read.tail import ReplacedError, Tail
 from stepscope.storage.store import Store
 from stepscope.vertex import values
 from stepscope.vertex.report import Report
@@ -37,7 +38,7 @@ class Stored(NamedTuple):
     plugin_data: bytes
     position: int
     record: Span
-    path: str = ""
+    path: str
 
     def load(self, store: Store, plugin: str) -> values.Value:
         data = store.read(self.path, *self.record)
@@ -65,7 +66,7 @@ class Points:
 class RunReader:
     def __init__(self, store: Store, name: str, report: Report) -> None:
         self._store, self._name, self._report = store, name, report
-        self._scanner = _Scanner()
+        self._scanner = EventScanner()
         self._sources: dict[str, _Source] = {}
 
     def read(self, files: Listing) -> None:
@@ -154,54 +155,42 @@ class RunReader:
         return series.select(len(series.steps) - 1 - from_end)
 
 
-class _Scanner(EventScanner):
-    """Also finds what stepscope itself does not show, such as graphs."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[tuple[str, str, Stored]] = []
-
-    def _take(self, event: Any, span: Span, events: Events) -> list[tuple[bytes, float]]:
-        def note(tag: str, plugin: str, plugin_data: bytes = b"", position: int = 0) -> None:
-            record = framing.record_around(span)
-            stored = Stored(event.step, event.wall_time, plugin_data, position, record)
-            self.found.append((tag, plugin, stored))
-
-        scalars = super()._take(event, span, events)
-        events.media.clear()
-        if event.graph_def:
-            note(values.GRAPH_TAG, values.GRAPHS)
-        if event.HasField("tagged_run_metadata"):
-            note(event.tagged_run_metadata.tag, "graph_tagged_run_metadata")
-        if not scalars and _has_meta_graph(event):
-            note("__meta_graph__", "meta_graph")
-        for position, value in enumerate(event.summary.value):
-            tag = value.tag or value.node_name
-            plugin = summaries.plugin_of(value) or self._plugins.get(tag, "")
-            if plugin != summaries.SCALARS or summaries.number(value) is None:
-                text = tag.decode(errors="backslashreplace")
-                note(text, plugin, values.plugin_data(value), position)
-        return scalars
-
-
 class _Source(Source):
+    """It also finds what stepscope itself does not show, such as graphs."""
+
     def __init__(self, store: Store, writer: str | None, report: Report) -> None:
         super().__init__(store, writer, is_trial=False)
         self.stored: dict[tuple[str, str], list[Stored]] = defaultdict(list)
         self._report = report
 
-    def _take_events(
-        self, scanner: EventScanner, path: str, data: bytes, offset: int
-    ) -> tuple[int, list[Span]]:
-        assert isinstance(scanner, _Scanner)
-        taken = super()._take_events(scanner, path, data, offset)
-        for tag, plugin, each in scanner.found:
-            record = Span(offset + each.record.start, offset + each.record.end)
-            self.stored[tag, plugin].append(each._replace(record=record, path=path))
-        scanner.found.clear()
-        if taken[0]:
-            self._report.advance()
-        return taken
+    def read_events(self, tail: Tail, scanner: EventScanner) -> None:
+        def take(data: bytes, start: int, offset: int) -> tuple[int, list[Span]]:
+            events = scanner.scan(data, start, partial(self._note, scanner, tail.path, offset))
+            events.media.clear()  # they are among the stored, which are forgotten once sent
+            self.add_events(events, tail.path, offset)
+            if events.consumed > start:
+                self._report.advance()
+            return events.consumed, events.damage
+
+        tail.read(take)
+
+    def _note(self, scanner: EventScanner, path: str, offset: int, event: Any, span: Span) -> None:
+        def note(tag: str, plugin: str, plugin_data: bytes = b"", position: int = 0) -> None:
+            record = framing.record_around(span).shifted(offset)
+            stored = Stored(event.step, event.wall_time, plugin_data, position, record, path)
+            self.stored[tag, plugin].append(stored)
+
+        if event.graph_def:
+            note(values.GRAPH_TAG, values.GRAPHS)
+        if event.HasField("tagged_run_metadata"):
+            note(event.tagged_run_metadata.tag, "graph_tagged_run_metadata")
+        if not event.summary.value and _has_meta_graph(event):
+            note("__meta_graph__", "meta_graph")
+        for position, value in enumerate(event.summary.value):
+            plugin = scanner.plugin_of(value)
+            if plugin != summaries.SCALARS or summaries.number(value) is None:
+                tag = summaries.text_of(summaries.tag_of(value))
+                note(tag, plugin, values.plugin_data(value), position)
 
 
 def _has_meta_graph(event: Any) -> bool:
