@@ -83,7 +83,7 @@ def test_fuzzing_the_c_scanner_under_address_sanitizer(tmp_path):
                 buffer = (ctypes.c_char * len(data)).from_address(malloc(len(data)))
                 buffer.raw = data
                 for start in 0, choices.randint(0, len(data)):
-                    points += sum(len(each[1]) // 8 for each in scan(buffer, start)[1])
+                    points += sum(end - first for _, first, end in scan(buffer, start)[1])
         print(points)
     """
     env = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}

@@ -6,6 +6,7 @@
  */
 
 #define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -195,8 +196,7 @@ typedef struct {
 typedef struct {
     Bytes name;
     uint32_t next; /* the tag that followed it last time, and most likely will again */
-    size_t count;
-    char *columns[COLUMNS];
+    size_t count, row; /* its points, and where the next of them goes in the columns */
 } Tag;
 
 typedef struct {
@@ -269,46 +269,51 @@ static size_t scan_records(Scan *scan, const uint8_t *data, size_t size, size_t 
 
 /* Python */
 
-/* A tag's name, and then room for each of its columns. */
-static PyObject *new_series(Tag *tag) {
-    PyObject *series = PyTuple_New(1 + COLUMNS);
-    for (int i = 0; series && i <= COLUMNS; i++) {
-        PyObject *item =
-            i ? PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(8 * tag->count))
-              : PyBytes_FromStringAndSize((const char *)tag->name.at, (Py_ssize_t)size_of(tag->name));
-        if (!item || PyTuple_SetItem(series, i, item)) Py_CLEAR(series);
-        else if (i) tag->columns[i - 1] = PyByteArray_AsString(item);
+/* Each tag's name and the rows that it is given, unless none of its events was decoded here. */
+static PyObject *share_out_rows(Tag *tags, size_t tag_count) {
+    PyObject *all = PyList_New(0);
+    size_t row = 0;
+    for (size_t i = 0; all && i < tag_count; row += tags[i++].count) {
+        if (!tags[i].count) continue;
+        tags[i].row = row;
+        PyObject *one = Py_BuildValue("y#nn", tags[i].name.at, (Py_ssize_t)size_of(tags[i].name),
+                                      (Py_ssize_t)row, (Py_ssize_t)(row + tags[i].count));
+        if (!one || PyList_Append(all, one)) Py_CLEAR(all);
+        Py_XDECREF(one);
     }
-    return series;
+    return all;
 }
 
-static void put(char **column, const void *value) {
-    memcpy(*column, value, 8);
-    *column += 8;
+static PyObject *sort_into_columns(const Point *points, size_t count, Tag *tags) {
+    PyObject *all = PyTuple_New(COLUMNS);
+    char *columns[COLUMNS];
+    for (int i = 0; all && i < COLUMNS; i++) {
+        PyObject *column = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(8 * count));
+        if (!column || PyTuple_SetItem(all, i, column)) Py_CLEAR(all);
+        else columns[i] = PyByteArray_AsString(column);
+    }
+    for (size_t i = 0; all && i < count; i++) {
+        Point point = points[i];
+        size_t at = 8 * tags[point.tag].row++;
+        memcpy(columns[0] + at, &point.step, 8);
+        memcpy(columns[1] + at, &point.wall_time, 8);
+        memcpy(columns[2] + at, &point.value, 8);
+        memcpy(columns[3] + at, &(int64_t){point.offset}, 8);
+    }
+    return all;
 }
 
 static PyObject *to_result(Scan *scan, size_t position) {
     if (scan->points.failed || scan->others.failed || scan->tags.failed) return PyErr_NoMemory();
     Tag *tags = (Tag *)scan->tags.data;
     const Point *points = (const Point *)scan->points.data;
-    size_t point_count = scan->points.size / sizeof(Point);
-    Py_ssize_t tag_count = (Py_ssize_t)(scan->tags.size / sizeof(Tag));
-    for (size_t i = 0; i < point_count; i++) tags[points[i].tag].count++;
-    PyObject *all = PyList_New(tag_count);
-    for (Py_ssize_t i = 0; all && i < tag_count; i++) {
-        PyObject *series = new_series(&tags[i]);
-        if (!series || PyList_SetItem(all, i, series)) Py_CLEAR(all);
-    }
-    if (!all) return NULL;
-    for (size_t i = 0; i < point_count; i++) {
-        char **columns = tags[points[i].tag].columns;
-        put(&columns[0], &points[i].step);
-        put(&columns[1], &points[i].wall_time);
-        put(&columns[2], &points[i].value);
-        put(&columns[3], &(int64_t){points[i].offset});
-    }
-    PyObject *others = PyBytes_FromStringAndSize(scan->others.data, (Py_ssize_t)scan->others.size);
-    return Py_BuildValue("nNN", (Py_ssize_t)position, all, others);
+    size_t count = scan->points.size / sizeof(Point);
+    for (size_t i = 0; i < count; i++) tags[points[i].tag].count++;
+    PyObject *rows = share_out_rows(tags, scan->tags.size / sizeof(Tag));
+    PyObject *columns = rows ? sort_into_columns(points, count, tags) : NULL;
+    const char *others = scan->others.data ? scan->others.data : "";
+    return Py_BuildValue("nNNy#", (Py_ssize_t)position, rows, columns, others,
+                         (Py_ssize_t)scan->others.size);
 }
 
 static PyObject *scan_function(PyObject *module, PyObject *args) {
@@ -338,7 +343,7 @@ static PyObject *scan_function(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"scan", scan_function, METH_VARARGS, "scan(data, start) -> (position, series, others)"},
+    {"scan", scan_function, METH_VARARGS, "scan(data, start) -> (position, rows, columns, others)"},
     {NULL, NULL, 0, NULL},
 };
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,12 +70,21 @@ class EventScanner:
         events = Events()
         parts: dict[bytes, list[Points]] = defaultdict(list)
         others: list[Span] = []
+        times: list[tuple[int, float]] = []  # by offset; among them are the first and the latest
 
         def skim(position: int) -> int:
-            position, series, raw_others = scan_in_c(data, position)
-            for tag, *columns in series:
-                if columns[0]:
-                    parts[tag].append(Points._make(map(np.frombuffer, columns, _DTYPES)))
+            position, rows, columns, raw_others = scan_in_c(data, position)
+            if rows:
+                steps, wall_times, values, offsets = map(np.frombuffer, columns, _DTYPES)
+                for tag, first, end in rows:
+                    own = slice(first, end)
+                    parts[tag].append(
+                        Points(steps[own], wall_times[own], values[own], offsets[own])
+                    )
+                firsts = np.array([first for _, first, _ in rows])
+                earliest = firsts[offsets[firsts].argmin()]
+                times.append((int(offsets[earliest]), float(wall_times[earliest])))
+                times.append((len(data), float(np.fmax.reduce(wall_times))))
             others.extend(map(Span._make, np.frombuffer(raw_others, "u4").reshape(-1, 2).tolist()))
             return position
 
@@ -82,7 +92,6 @@ class EventScanner:
         events.consumed, events.damage = found.consumed, found.damage
         firsts = ((int(each[0].offsets[0]), tag) for tag, each in parts.items())
         skimmed = sorted(firsts, reverse=True)
-        times: list[tuple[int, float]] = []
         decoded: dict[bytes, list[tuple[int, float, float, int]]] = defaultdict(list)
         for span in sorted(others + found.payloads):
             self._name_scalars(skimmed, before=span.start)
@@ -100,8 +109,10 @@ class EventScanner:
         for tag, rows in decoded.items():
             parts[tag].append(Points._make(map(np.array, zip(*rows, strict=True), _DTYPES)))
         joined = [(summaries.text_of(tag), _in_file_order(each)) for tag, each in parts.items()]
-        events.scalars = dict(sorted(joined, key=lambda pair: (pair[1].offsets[0], pair[0])))
-        _note_times(events, times)
+        events.scalars = dict(sorted(joined, key=lambda pair: (int(pair[1].offsets[0]), pair[0])))
+        if times:
+            events.first_time = min(times, key=itemgetter(0))[1]
+            events.last_time = max(-math.inf, *map(itemgetter(1), times))
         return events
 
     def plugin_of(self, value: Any) -> str:
@@ -141,14 +152,3 @@ def _in_file_order(parts: list[Points]) -> Points:
     points = Points._make(map(np.concatenate, zip(*parts, strict=True)))
     order = np.argsort(points.offsets, kind="stable")
     return Points._make(column[order] for column in points)
-
-
-def _note_times(events: Events, times: list[tuple[int, float]]) -> None:
-    """``times`` has the offset and wall time of each event that protobuf has read."""
-    latest = [time for _, time in times]
-    for points in events.scalars.values():
-        times.append((int(points.offsets[0]), float(points.wall_times[0])))
-        latest.append(float(np.fmax.reduce(points.wall_times)))
-    if times:
-        events.first_time = min(times, key=lambda each: each[0])[1]
-        events.last_time = max(-math.inf, *latest)
