@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from stepscope.errors import FormatError
 from stepscope.formats import arrow, framing, tables
+from stepscope.formats.phases import PhaseBlock
 from stepscope.records import Finding, NonFinite, Parameter, TensorStats, Update
 
 STEPS, NUMBERS, TEXT = st.integers(0, 2**62), st.floats(allow_nan=False), st.text(max_size=8)
@@ -72,8 +73,27 @@ def test_plain_pyarrow_reads_a_batch_as_a_tidy_table():
     }
 
 
+def test_an_outcome_from_a_later_release_is_unknown():
+    batch = arrow.decode(*payloads([update(3)]))
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    columns["outcome"] = arrow.dictionary(np.zeros(3, np.int32), ["new"])
+    (block,) = tables.decode(arrow.encode(columns, {"table": "updates"}))
+    assert [(each.step, each.outcome) for each in block] == [(3, "unknown")]
+
+
+@pytest.mark.parametrize("rows", [[True, False, True], [2, 0], [False] * 3])
+def test_steps_keep_their_own_phases_when_some_are_taken(rows):
+    steps, marks, counts = np.arange(3), np.ones(3, bool), np.int32([2, 1, 3])
+    codes, seconds = np.uint8([0, 1, 2, 0, 9, 3]), np.float32([1, 2, 4, 8, 16, 32])
+    block = PhaseBlock(steps, steps + 0.5, marks, marks, counts, codes, seconds)
+    (twice,) = tables.decode(*payloads([PhaseBlock.join([block, block])]))
+    assert list(twice) == 2 * list(block)
+    assert list(block.take(np.array(rows))) == [list(block)[row] for row in steps[rows]]
+
+
 def test_a_table_from_a_later_release_is_passed_over():
-    assert tables.decode(arrow.encode({"x": arrow.numbers(np.ones(2))}, {"table": "new"})) == []
+    payload = arrow.encode({"x": arrow.numbers(np.ones(2))}, {"table": "new"})
+    assert (tables.kind_of(payload), tables.decode(payload)) == (None, [])
 
 
 @pytest.mark.parametrize("payload", [b"", b"not arrow", payloads([update(1)])[0][:200]])

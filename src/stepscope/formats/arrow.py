@@ -33,6 +33,12 @@ def lists(counts: NDArray[np.int32], values: NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.list_(items.type), len(counts), buffers, children=[items])
 
 
+def from_lists(array: pa.Array, dtype: type[np.generic]) -> tuple[NDArray[np.int32], NDArray[Any]]:
+    """The reverse of ``lists``. ``flatten`` would import Arrow's compute functions."""
+    offsets = to_numpy(array.offsets, np.int32)
+    return np.diff(offsets), to_numpy(array.values, dtype)[offsets[0] : offsets[-1]]
+
+
 def to_numpy(array: pa.Array, dtype: type[np.generic]) -> NDArray[Any]:
     """A copy of a column that has no nulls."""
     if array.type == pa.bool_():
@@ -73,6 +79,12 @@ def encode(columns: Mapping[str, pa.Array], metadata: Mapping[str, str]) -> byte
         stream.write_batch(batch)
     payload: bytes = sink.getvalue().to_pybytes()
     return payload
+
+
+def metadata_of(payload: bytes) -> dict[bytes, bytes]:
+    """This reads no column."""
+    metadata: dict[bytes, bytes] = pa.ipc.open_stream(payload, options=_READ).schema.metadata
+    return metadata
 
 
 def decode(payload: bytes) -> pa.RecordBatch:

@@ -1,7 +1,7 @@
 """The ``phases`` table: a row for each step, with the stretches that it was made of, in order."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Final, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stepscope.formats import arrow
+from stepscope.formats.blocks import Block
 from stepscope.records import STEP_PHASES, StepTime
 
 TABLE = "phases"
@@ -19,7 +20,7 @@ WAITING: Final = 8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class PhaseBlock:
+class PhaseBlock(Block):
     """``codes`` and ``seconds`` have ``counts`` values for each step. The others have one."""
 
     steps: NDArray[np.int64]
@@ -30,15 +31,14 @@ class PhaseBlock:
     codes: NDArray[np.uint8]
     seconds: NDArray[np.float32]
 
-    @classmethod
-    def join(cls, blocks: Sequence[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*(each._columns() for each in blocks), strict=True)))
-
-    def select(self, rows: NDArray[np.bool_]) -> Self:
-        if rows.all():
-            return self
-        masks = [rows] * 5 + [rows.repeat(self.counts)] * 2
-        return type(self)(*(each[mask] for each, mask in zip(self._columns(), masks, strict=True)))
+    def take(self, rows: NDArray[Any]) -> Self:
+        counts = self.counts[rows]
+        moved_by = self.counts.cumsum()[rows] - counts.cumsum()
+        stretches = np.arange(counts.sum()) + moved_by.repeat(counts)
+        of_steps = self.steps, self.wall_times, self.data_is_inferred, self.is_steady, self.counts
+        columns: list[Any] = [column[rows] for column in of_steps]
+        columns += self.codes[stretches], self.seconds[stretches]
+        return type(self)(*columns)
 
     def totals(self, *, only_waits: bool = False) -> NDArray[np.float64]:
         """Seconds, with a row for each step and a column for each phase."""
@@ -63,9 +63,6 @@ class PhaseBlock:
     def __iter__(self) -> Iterator[StepTime]:
         return map(StepTime, *(each.tolist() for each in self.as_fields()))
 
-    def _columns(self) -> list[NDArray[Any]]:
-        return [getattr(self, field.name) for field in fields(self)]
-
 
 def encode(block: PhaseBlock) -> bytes:
     columns = {
@@ -80,16 +77,17 @@ def encode(block: PhaseBlock) -> bytes:
 
 
 def decode(batch: pa.RecordBatch) -> PhaseBlock:
-    block = PhaseBlock(
+    counts, codes = arrow.from_lists(batch["codes"], np.uint8)
+    lengths, seconds = arrow.from_lists(batch["seconds"], np.float32)
+    if not counts.all() or not np.array_equal(counts, lengths):
+        raise ValueError("its codes and seconds do not match")
+    codes[codes % WAITING > OTHER] = OTHER  # a phase from a later release
+    return PhaseBlock(
         arrow.to_numpy(batch["step"], np.int64),
         arrow.to_numpy(batch["wall_time"], np.float64),
         arrow.to_numpy(batch["data_is_inferred"], np.bool_),
         arrow.to_numpy(batch["is_steady"], np.bool_),
-        np.diff(arrow.to_numpy(batch["codes"].offsets, np.int32)),
-        arrow.to_numpy(batch["codes"].flatten(), np.uint8),
-        arrow.to_numpy(batch["seconds"].flatten(), np.float32),
+        counts,
+        codes,
+        seconds,
     )
-    if not block.counts.all() or not batch["seconds"].offsets.equals(batch["codes"].offsets):
-        raise ValueError("its codes and seconds do not match")
-    block.codes[block.codes % WAITING > OTHER] = OTHER  # a phase from a later release
-    return block

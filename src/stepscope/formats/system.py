@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stepscope.formats import arrow
+from stepscope.formats.blocks import Block
 from stepscope.records import Metric, SystemSample
 
 TABLE = "system"
@@ -39,7 +40,7 @@ UNITS: Final[Mapping[str, str]] = {
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class SystemBlock:
+class SystemBlock(Block):
     """Samples of the same metrics, with a row of ``values`` for each."""
 
     metrics: tuple[Metric, ...]
@@ -58,23 +59,9 @@ class SystemBlock:
             np.array([sample.values for sample in samples], np.float32),
         )
 
-    @classmethod
-    def join(cls, blocks: Sequence[Self]) -> Self:
-        columns = zip(*(block._columns() for block in blocks), strict=True)
-        return cls(blocks[0].metrics, *map(np.concatenate, columns))
-
-    def select(self, rows: NDArray[np.bool_]) -> Self:
-        return self if rows.all() else self.take(rows)
-
-    def take(self, rows: NDArray[Any]) -> Self:
-        return type(self)(self.metrics, *(column[rows] for column in self._columns()))
-
     def __iter__(self) -> Iterator[SystemSample]:
         when = self.steps.tolist(), self.wall_times.tolist()
         return map(SystemSample, *when, repeat(self.metrics), self.values, self.is_steady.tolist())
-
-    def _columns(self) -> list[NDArray[Any]]:
-        return [self.steps, self.wall_times, self.is_steady, self.values]
 
 
 def encode(block: SystemBlock) -> bytes:

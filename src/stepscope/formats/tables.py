@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -103,10 +104,9 @@ _TABLES: dict[type, tuple[str, dict[str, pa.DataType]]] = {
         | dict.fromkeys(["evidence", "caused_by"], _TEXT),  # JSON
     ),
 }
+_BLOCKS: dict[type, Any] = {UpdateBlock: updates, PhaseBlock: phases, SystemBlock: system}
 _TYPES = {name: kind for kind, (name, _) in _TABLES.items()}
-_BLOCKS: dict[str, Callable[[pa.RecordBatch], Row]] = {
-    each.TABLE: each.decode for each in (updates, phases, system)
-}
+_TYPES |= {module.TABLE: kind for kind, module in _BLOCKS.items()}
 _JSON_COLUMNS = ("evidence", "caused_by")
 
 
@@ -132,19 +132,30 @@ def encode(records: Iterable[object]) -> bytes:
     return b"".join(map(frame, payloads))
 
 
+def kind_of(payload: bytes) -> type | None:
+    """The type of the rows that ``decode`` would give, for far less work. ``None`` if unknown."""
+    with _as_format_error():
+        return _TYPES.get(arrow.metadata_of(payload)[b"table"].decode())
+
+
 def decode(payload: bytes) -> list[Row]:
     """The rows of one batch. A table or a column from a later release is passed over."""
-    try:
+    with _as_format_error():
         batch = arrow.decode(payload)
-        name = batch.schema.metadata[b"table"].decode()
-        if name in _BLOCKS:
-            return [_BLOCKS[name](batch)]
-        if name not in _TYPES:
+        if not (kind := _TYPES.get(batch.schema.metadata[b"table"].decode())):
             return []
-        kind = _TYPES[name]
-        known = [column for column in _TABLES[kind][1] if column in batch.schema.names]
+        if kind in _BLOCKS:
+            return [_BLOCKS[kind].decode(batch)]
+        names = batch.schema.names
+        known = [column for column in _TABLES[kind][1] if column in names]
         rows = zip(*(_values(batch[column]) for column in known), strict=True)
         return [_decode_row(kind, dict(zip(known, row, strict=True))) for row in rows]
+
+
+@contextmanager
+def _as_format_error() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # a foreign batch can be wrong in any way at all
         raise FormatError(f"not a stepscope table ({error})") from None
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stepscope.formats import arrow
+from stepscope.formats.blocks import Block
 from stepscope.records import Outcome, Parameter, Update
 
 TABLE = "updates"
@@ -19,7 +20,7 @@ _OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class UpdateBlock:
+class UpdateBlock(Block):
     """Updates of the same parameters as arrays, with a row a step and a column a parameter."""
 
     parameters: tuple[Parameter, ...]
@@ -44,26 +45,12 @@ class UpdateBlock:
             np.array([update.flags for update in updates], np.uint8),
         )
 
-    @classmethod
-    def join(cls, blocks: Sequence[Self]) -> Self:
-        columns = zip(*(block._columns() for block in blocks), strict=True)
-        return cls(blocks[0].parameters, *map(np.concatenate, columns))
-
     @property
     def skipped(self) -> NDArray[np.bool_]:
         return self.ended_as("skipped")
 
     def ended_as(self, outcome: Outcome) -> NDArray[np.bool_]:
         return np.equal(self.outcomes, _OUTCOMES.index(outcome))
-
-    def select(self, rows: NDArray[np.bool_]) -> Self:
-        return self if rows.all() else self.take(rows)
-
-    def take(self, rows: NDArray[Any]) -> Self:
-        return type(self)(self.parameters, *(column[rows] for column in self._columns()))
-
-    def _columns(self) -> list[NDArray[Any]]:
-        return [getattr(self, name) for name in self.__slots__[1:]]
 
     def __iter__(self) -> Iterator[Update]:
         when = self.steps.tolist(), self.wall_times.tolist()
@@ -111,7 +98,8 @@ def decode(batch: pa.RecordBatch) -> UpdateBlock:
         return matrix(column)[:, 0].copy()
 
     tags, layers = (tuple(batch[name][:width].to_pylist()) for name in ("tag", "layer"))
-    outcomes = [_OUTCOMES.index(word) for word in batch["outcome"].dictionary.to_pylist()]
+    words = batch["outcome"].dictionary.to_pylist()  # a later release may have more
+    outcomes = [_OUTCOMES.index(word if word in _OUTCOMES else "unknown") for word in words]
     return UpdateBlock(
         _parameters(tags, layers),
         per_step(batch["step"]),
