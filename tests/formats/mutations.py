@@ -5,6 +5,7 @@ import struct
 from tensorboard.compat.proto.event_pb2 import Event
 
 from stepscope.formats.framing import frame
+from stepscope.formats.scanning import EventScanner
 
 _SCALARS = {"plugin_data": {"plugin_name": "scalars"}}
 _VALUES = [
@@ -24,6 +25,13 @@ _VALUES = [
 def event_file(random):
     data = b"".join(frame(_mutated(_event(random), random)) for _ in range(random.randint(1, 8)))
     return _mutated(data, random)
+
+
+def as_scanned(data):
+    """All that is found, in a form in which NaN equals NaN."""
+    events = EventScanner().scan(data)
+    scalars = [(tag, [each.tolist() for each in x]) for tag, x in events.scalars.items()]
+    return repr(vars(events) | {"scalars": scalars, "damage": sorted(events.damage)})
 
 
 def _event(random):

@@ -29,7 +29,7 @@ def test_a_cut_at_any_byte_keeps_the_whole_records_and_is_no_damage(payloads):
     data = b"".join(map(framing.frame, payloads))
     for cut in range(len(data)):
         got, found = read(data[:cut])
-        sizes = [len(payload) + framing.OVERHEAD for payload in payloads]
+        sizes = [len(framing.frame(payload)) for payload in payloads]
         whole = sum(sum(sizes[: count + 1]) <= cut for count in range(len(sizes)))
         assert (got, found.damage, found.consumed) == (payloads[:whole], [], sum(sizes[:whole]))
 

@@ -11,7 +11,7 @@ from tensorboard.summary.writer.record_writer import masked_crc32c
 
 from stepscope.formats import scanning, tfevents
 from tests.conftest import require
-from tests.formats.mutations import event_file
+from tests.formats.mutations import as_scanned, event_file
 from tests.helpers import run_script
 
 
@@ -21,9 +21,7 @@ def read_both_ways(monkeypatch):
 
     def read(data, scan_in_c):
         monkeypatch.setattr(scanning, "scan_in_c", scan_in_c)
-        events = scanning.EventScanner().scan(data)
-        scalars = [(tag, [each.tolist() for each in x]) for tag, x in events.scalars.items()]
-        return repr(vars(events) | {"scalars": scalars, "damage": sorted(events.damage)})
+        return as_scanned(data)
 
     return lambda data: (read(data, compiled), read(data, None))
 
@@ -56,7 +54,8 @@ def test_a_huge_length_allocates_nothing(read_both_ways, length):
 
 
 @pytest.mark.slow
-def test_fuzzing_the_c_scanner_under_address_sanitizer(tmp_path):
+@pytest.mark.parametrize("checksum", ["-UPORTABLE", "-DPORTABLE"])
+def test_fuzzing_the_c_scanner_under_address_sanitizer(tmp_path, checksum):
     def gcc(*arguments):
         return subprocess.run(
             ["gcc", *arguments], capture_output=True, text=True, check=True
@@ -65,19 +64,24 @@ def test_fuzzing_the_c_scanner_under_address_sanitizer(tmp_path):
     runtime = gcc("-print-file-name=libasan.so").strip()
     require(Path(runtime).is_absolute(), "gcc has no AddressSanitizer")
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-shared", "-fPIC"]
-    flags += ["-Wall", "-Wextra", "-Werror", f"-I{sysconfig.get_path('include')}"]
+    flags += [checksum, "-Wall", "-Wextra", "-Werror", f"-I{sysconfig.get_path('include')}"]
     gcc(*flags, Path(scanning.__file__).with_name("_scan.c"), "-o", tmp_path / "_scan.so")
     code = """
         import ctypes, random, sys
         sys.path.append(sys.argv[1])
         from _scan import scan
-        from tests.formats.mutations import event_file
+        from stepscope.formats import scanning
+        from tests.formats.mutations import as_scanned, event_file
 
         malloc = ctypes.CDLL(None).malloc
         malloc.restype = ctypes.c_void_p
         points = 0
         for seed in range(20_000):
             whole = event_file(choices := random.Random(seed))
+            scanning.scan_in_c = scan
+            compiled = as_scanned(whole)
+            scanning.scan_in_c = None
+            assert compiled == as_scanned(whole), seed
             for data in whole, whole[: choices.randint(0, len(whole))]:
                 # Exactly as large as the data, so that one byte too far is caught.
                 buffer = (ctypes.c_char * len(data)).from_address(malloc(len(data)))

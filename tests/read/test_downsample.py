@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stepscope.formats.updates import UpdateBlock
-from stepscope.read.downsample import envelope, gradient_grid
+from stepscope.read.downsample import envelope, norm_grid
 from stepscope.read.series import Series
 from stepscope.records import Flag, Parameter, Update
 
@@ -22,7 +22,7 @@ def test_a_layers_cell_is_the_largest_norm_of_all_its_parameters_together():
     gradients = [[3, 4, 0], [6, 8, 0], [0.3, 0.4, 0], [np.nan, 1, 0]]
     flags = np.uint8([Flag.TRAINABLE | Flag.HAS_GRADIENT] * 2 + [Flag.TRAINABLE])
     updates = [Update(10 + i, i, parameters, g, g, flags) for i, g in enumerate(gradients)]
-    grid = gradient_grid([UpdateBlock.of(updates)], 2)
+    grid = norm_grid([UpdateBlock.of(updates)], "gradient", 2)
     assert (grid.layers, grid.steps.tolist()) == (["z", "a"], [10, 12])
     assert grid.norms[0] == pytest.approx([10, 0.5])
     assert np.isnan(grid.norms[1]).all()

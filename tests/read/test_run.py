@@ -5,7 +5,7 @@ import time
 import pytest
 
 import stepscope
-from stepscope.read import tail
+from stepscope.read import frames, tail
 from tests.helpers import edit_manifest, log_all, mlp, not_measured, points, train, wait_until
 
 
@@ -65,6 +65,25 @@ def test_read_scalars_finds_every_run_whatever_its_name(tmp_path):
     assert list(frame.columns) == ["run", "tag", "step", "wall_time", "value"]
     assert list(zip(frame["value"], frame["run"], strict=True)) == list(enumerate(names))
     assert points(tmp_path) == [(0, 0)]
+
+
+@pytest.mark.parametrize("furthest", [1, 1 << 25])
+def test_runs_of_unforeseen_sizes_all_come_back(tmp_path, monkeypatch, furthest):
+    monkeypatch.setattr(frames, "_FURTHEST", furthest)
+    sizes = {"a": 0, "b": 1, "c": 3000, "d": 2, "e": 9000}
+    for name, size in sizes.items():
+        with stepscope.SummaryWriter(tmp_path / name) as writer:
+            writer.add_text("note", "x" * (10**6 if size < 10 else 1))
+            for step in range(size):
+                writer.add_scalar(f"{name}/{step % 3}", size + step, step)
+    expected = [
+        (name, f"{name}/{tag}", step, size + step)
+        for name, size in sizes.items()
+        for tag in range(3)
+        for step in range(tag, size, 3)
+    ]
+    frame = stepscope.read_scalars(tmp_path).drop(columns="wall_time")
+    assert list(frame.itertuples(index=False, name=None)) == expected
 
 
 def test_records_longer_than_a_read_are_put_together(tmp_path, monkeypatch):

@@ -17,7 +17,6 @@ _HEADER = struct.Struct("<QI")
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
 HEADER_SIZE = _HEADER.size
-OVERHEAD = _HEADER.size + _CHECKSUM.size
 
 # Only where the upper half of a length is zero, and the rest is not, is a checksum worth trying.
 _PLAUSIBLE_HEADER = re.compile(rb"(?=(?!\0{12}).{4}\0{4}.{4})", re.DOTALL)

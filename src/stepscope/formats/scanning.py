@@ -75,7 +75,9 @@ class EventScanner:
         def skim(position: int) -> int:
             position, rows, columns, raw_others = scan_in_c(data, position)
             if rows:
-                steps, wall_times, values, offsets = map(np.frombuffer, columns, _DTYPES)
+                steps, wall_times, values, offsets = Points._make(
+                    map(np.frombuffer, columns, _DTYPES)
+                )
                 for tag, first, end in rows:
                     own = slice(first, end)
                     parts[tag].append(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import chain, compress, pairwise
+from itertools import accumulate, chain, compress, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,12 +10,11 @@ import numpy as np
 from stepscope.formats.layout import RunFile
 from stepscope.formats.manifest import Manifest
 from stepscope.formats.scanning import EventScanner
-from stepscope.formats.updates import UpdateBlock
 from stepscope.read import history as histories
 from stepscope.read.history import History
 from stepscope.read.media import StoredMedia
 from stepscope.read.series import Series
-from stepscope.read.shards import Pooled, by_rank
+from stepscope.read.shards import Pooled, by_rank, has_shards
 from stepscope.read.smdebug import SmdebugSource
 from stepscope.read.smdebug_profiler import ProfilerSource, assign_ranks
 from stepscope.read.source import Source
@@ -55,7 +54,7 @@ class RunContents:
         self._files: Listing = {}
         self._sources: dict[str, Source] = {}
         self._scanner = EventScanner()
-        self._current: set[str] = set()
+        self._current: set[tuple[str, int | None]] = set()
 
     def update(self, files: Listing) -> None:
         if self._files.keys() - files.keys():
@@ -105,7 +104,8 @@ class RunContents:
     def prepare(self) -> None:
         """Read everything now, as can be done for many runs at once."""
         self._read("events")
-        self._read("tables")
+        for source in self._read("tables"):
+            source.rows.decode_all()
 
     def cutoff(self, source: Source, history: History = "latest") -> float:
         return histories.cutoff(source, self.sources, history)
@@ -114,21 +114,28 @@ class RunContents:
         sources = (each for each in self._read("events") if rank in (None, each.rank))
         return list(dict.fromkeys(tag for each in sources for tag in each.scalars))
 
+    def count_event_bytes(self) -> int:
+        return sum(entry.size for file, entry in self._files.values() if file.kind == "events")
+
     def count_points(self) -> int:
         """Superseded ones included."""
         by_tag = (parts for each in self._read("events") for parts in each.scalars.values())
         return sum(len(part.steps) for parts in by_tag for part in parts)
 
-    def series(self, tag: str, history: History = "latest") -> Series:
+    def series(self, tag: str, history: History = "latest", into: Series | None = None) -> Series:
+        """``into`` has room for all of the tag's points. The result may be a view of its start."""
         sources = self._read("events")
-        parts = {each: Series.join(each.scalars[tag]) for each in sources if tag in each.scalars}
-        if history == "all":
-            return Series.join(list(parts.values()))
-        masks = list(histories.standing(tag, {s: part.steps for s, part in parts.items()}, sources))
+        parts = {each: each.scalars[tag] for each in sources if tag in each.scalars}
+        series = Series.join([*chain.from_iterable(parts.values())], into)
+        if history == "all" or not parts:
+            return series
+        ends = accumulate((sum(len(p.steps) for p in each) for each in parts.values()), initial=0)
+        steps = (series.steps[start:end] for start, end in pairwise(ends))
+        masks = list(histories.standing(tag, dict(zip(parts, steps, strict=True)), sources))
         guessed = (mask for mask, each in zip(masks, parts, strict=True) if each.attempt is None)
         self.hidden[tag] = sum(len(mask) - int(np.count_nonzero(mask)) for mask in guessed)
-        kept = [p if m.all() else p.select(m) for p, m in zip(parts.values(), masks, strict=True)]
-        series = Series.join(kept)
+        if not all(mask.all() for mask in masks):
+            series = series.select(np.concatenate(masks))
         if any(later.first_time <= earlier.last_time for earlier, later in pairwise(parts)):
             return series.select(np.argsort(series.wall_times, kind="stable"))
         return series
@@ -145,11 +152,12 @@ class RunContents:
         masks = histories.standing(tag, steps, sources)
         return list(chain.from_iterable(map(compress, parts.values(), masks)))
 
-    def tables(self, history: History = "latest") -> list[Tables]:
+    def tables(self, history: History = "latest", rank: int | None = None) -> list[Tables]:
+        """With ``rank``, only its own. Of the others, only rank 0's files are then read."""
         if any(each.attempt and not each.manifest for each in self.sources):
             self._read("events")  # only they can still say where that attempt began
-        sources = self._read("tables")
-        return [Tables(source, sources, history) for source in sources]
+        sources = self._read("tables", rank)
+        return [Tables(each, sources, history) for each in sources if rank in (None, each.rank)]
 
     def tensors(self) -> TensorIndex:
         return TensorIndex(self._store, self.tables())
@@ -158,9 +166,12 @@ class RunContents:
         """What each rank measured, lowest first."""
         return by_rank(self.tables(history))
 
-    def updates(self) -> Iterator[list[UpdateBlock]]:
-        """Those of the lowest rank."""
-        return chain.from_iterable(each.updates() for each in next(iter(self.measured().values())))
+    def measured_by(self, rank: int | None = None, history: History = "latest") -> list[Pooled]:
+        """What one rank measured, by default the lowest. The others are read only for shards."""
+        if rank is None:
+            rank = min((each.rank for each in self.sources), default=0)
+        own = self.tables(history, rank)
+        return by_rank(self.tables(history) if any(map(has_shards, own)) else own).get(rank, [])
 
     def findings(self, history: History = "latest") -> list[Finding]:
         """What the live rules found, on every rank."""
@@ -199,23 +210,27 @@ class RunContents:
             return ProfilerSource(self._store)
         return Source(self._store, file.writer, is_trial=file.run != self.name)
 
-    def _read(self, kind: str) -> list[Source]:
-        """The sources, with one kind of stream brought up to the last listing."""
-        while kind not in self._current:
+    def _read(self, kind: str, rank: int | None = None) -> list[Source]:
+        """The sources, with one kind of stream brought up to the last listing.
+
+        With ``rank``, that is done only for it and for rank 0, which can supersede it.
+        """
+        while (kind, rank) not in self._current:
             try:
-                self._catch_up(kind)
-                self._current.add(kind)
+                self._catch_up(kind, rank)
+                self._current.add((kind, rank))
             except ReplacedError:
                 self._forget()
                 self._add_files(self._files)
         return self.sources
 
-    def _catch_up(self, kind: str) -> None:
-        for source in self.sources:
+    def _catch_up(self, kind: str, rank: int | None) -> None:
+        sources = [each for each in self.sources if rank is None or each.rank in (0, rank)]
+        for source in sources:
             source.catch_up(kind)
         behind = [
             (source, tail)
-            for source in self.sources
+            for source in sources
             for _, tail in sorted(source.tails[kind].items())
             if tail.is_behind
         ]
@@ -227,7 +242,7 @@ class RunContents:
                 if kind == "events":
                     source.read_events(tail, self._scanner)
                 else:
-                    source.read_tables(tail)
+                    source.rows.read(tail)
 
 
 def _streams(files: Listing) -> dict[str, Entry]:

@@ -86,10 +86,6 @@ class LayerGrid(NamedTuple):
     non_finite: NDArray[np.bool_]
 
 
-def gradient_grid(blocks: Iterable[UpdateBlock], buckets: int) -> LayerGrid | None:
-    return norm_grid(blocks, "gradient", buckets)
-
-
 def norm_grid(blocks: Iterable[UpdateBlock], role: str, buckets: int) -> LayerGrid | None:
     """The norm of each layer's weights or gradients, all of its parameters together."""
     blocks = [block for block in blocks if role == "weight" or (block.flags & Flag.TRAINABLE).any()]

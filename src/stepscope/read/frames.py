@@ -1,6 +1,7 @@
 """Runs as pandas frames."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import pandas as pd
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read.contents import RunContents
 from stepscope.read.history import History
+from stepscope.read.layers import is_within
 from stepscope.read.series import Series
 from stepscope.read.shards import Pooled
 from stepscope.read.tensors import Key, TensorIndex
@@ -24,25 +26,38 @@ _DTYPES = (
     | dict.fromkeys(["step", "call", "rank"], "int64")
     | dict.fromkeys(["skipped", "shard"], "bool")
 )
+_SPARE, _FURTHEST = 1.25, 1 << 25
+"""Room is made for a little more than is expected. Past this many points it at most doubles."""
+_WORKING_MEMORY = 31 << 20
 
 
 class ScalarFrame:
-    """It grows in place, a run at a time, so that no run need be kept once it is added."""
+    """It is filled a run at a time, so that no run need be kept once it is added.
 
-    def __init__(self) -> None:
-        self._columns = Series(np.empty(0, np.int64), np.empty(0), np.empty(0))
+    Fresh memory costs as much as the reading does. So the columns are made once if their size
+    can be foreseen, and each point is copied once. Room that is never written to costs nothing.
+    """
+
+    def __init__(self, to_come: Iterable[RunContents] = ()) -> None:
+        self._columns = Series.empty()
         self._runs: list[str] = []
         self._tags: list[str] = []
         self._lengths: list[int] = []
         self._end = 0
+        self._bytes_seen, self._bytes = 0, sum(run.count_event_bytes() for run in to_come)
+        # Until glibc has freed one large block it returns memory to the system at once, and each
+        # run would fault in the last one's again. See M_MMAP_THRESHOLD in mallopt(3).
+        np.empty(_WORKING_MEMORY, np.uint8)
 
     def add(self, run: RunContents, history: History) -> Self:
-        self._resize(self._end + run.count_points())
+        self._bytes_seen += run.count_event_bytes()
+        self._make_room(self._end + run.count_points())
         for tag in run.tags():
-            series = run.series(tag, history)
+            room = self._columns.select(slice(self._end, None))
+            series = run.series(tag, history, room)
             if length := len(series.steps):
-                for column, values in zip(self._columns, series, strict=True):
-                    column[self._end : self._end + length] = values
+                for column, values in zip(room, series, strict=True):
+                    column[:length] = values  # NumPy skips this where they are there already
                 self._runs.append(run.name)
                 self._tags.append(tag)
                 self._lengths.append(length)
@@ -50,15 +65,20 @@ class ScalarFrame:
         return self
 
     def finish(self) -> pd.DataFrame:
-        self._resize(self._end)
+        for column in self._columns:
+            column.resize(self._end, refcheck=False)  # no view of it outlives `add`
         names = {"run": self._runs, "tag": self._tags}
         columns = {key: pd.Categorical(each).repeat(self._lengths) for key, each in names.items()}
         numbers = dict(zip(("step", "wall_time", "value"), self._columns, strict=True))
         return pd.DataFrame({**columns, **numbers}, copy=False)
 
-    def _resize(self, size: int) -> None:
-        for column in self._columns:
-            column.resize(size, refcheck=False)  # no view of it outlives the line that makes it
+    def _make_room(self, size: int) -> None:
+        if size > len(self._columns.steps):
+            expected = size * max(self._bytes / max(self._bytes_seen, 1), 1)
+            room = min(int(_SPARE * expected), max(2 * size, _FURTHEST))
+            filled, self._columns = list(self._columns), Series.empty(room)
+            for column in self._columns:
+                column[: self._end] = filled.pop(0)[: self._end]  # and each is freed in turn
 
 
 def tensors(index: TensorIndex) -> pd.DataFrame:
@@ -153,4 +173,4 @@ def _frame(parts: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
 
 
 def _within(layer: str, ancestor: str | None) -> bool:
-    return not ancestor or layer == ancestor or layer.startswith(f"{ancestor}.")
+    return not ancestor or is_within(layer, ancestor)

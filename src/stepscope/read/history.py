@@ -44,7 +44,8 @@ def standing(
     tag: str, written: Mapping[Source, Steps], sources: Sequence[Source]
 ) -> Iterator[NDArray[np.bool_]]:
     """For each source that wrote a tag, which of its points are not superseded."""
-    lowest = {source: int(steps.min()) for source, steps in written.items()}
+    several = written if len(written) > 1 else {}  # a source is compared only with the others
+    lowest = {source: int(steps.min()) for source, steps in several.items()}
     for source, steps in written.items():
         if source.attempt is None:
             yield _standing_unrecorded(source, steps, lowest, sources)

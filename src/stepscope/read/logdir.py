@@ -1,7 +1,9 @@
 """Finding the runs below a logdir, and keeping up with them."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.formats import layout, smdebug_profiler
@@ -9,10 +11,15 @@ from stepscope.formats.layout import RunFile
 from stepscope.read import splits
 from stepscope.read.contents import RunContents
 from stepscope.read.status import LOST_AFTER
-from stepscope.storage.parallel import in_parallel
+from stepscope.storage.local import LocalStore
+from stepscope.storage.parallel import WIDTH, in_parallel, in_parallel_if_slow
 from stepscope.storage.store import Entry, Store
 
+T = TypeVar("T")
+
 _LARGEST_TRIAL = 1 << 20
+_LOCAL_BATCH = 4 << 20
+"""Threads hide a mounted disk's delays, which matter only while files are small."""
 
 
 class Logdir:
@@ -23,6 +30,7 @@ class Logdir:
         self.names: list[str] = []
         """Every run that the last listing showed, whether or not it was opened."""
         self._store, self._only_root = store, only_root
+        self._is_local = isinstance(store, LocalStore)
         self._trials: dict[str, RunContents] = {}
 
     def refresh(self) -> None:
@@ -39,6 +47,22 @@ class Logdir:
         if not self.runs:
             raise NotFoundError(f"Cannot open {self.uri}: there are no runs in it.")
         return list(self.runs.values())
+
+    def drain(self) -> Iterator[RunContents]:
+        """Each run with its events read. It is then emptied, so that its memory serves the next."""
+        waiting, self.runs = deque(self.require_runs()), {}
+        while waiting:
+            batch, size = list[RunContents](), 0
+            while waiting and len(batch) < WIDTH and not (self._is_local and size > _LOCAL_BATCH):
+                batch.append(waiting.popleft())
+                size += batch[-1].count_event_bytes()
+            self._for_each(RunContents.tags, batch)
+            for run in batch:
+                yield run
+                run.update({})
+
+    def _for_each(self, action: Callable[[RunContents], T], runs: list[RunContents]) -> list[T]:
+        return (in_parallel_if_slow if self._is_local else in_parallel)(action, runs)
 
     def _list(self) -> None:
         found: dict[str, dict[str, tuple[RunFile, Entry]]] = defaultdict(dict)
@@ -58,7 +82,7 @@ class Logdir:
                 return error
             return None
 
-        errors = dict(zip(runs, in_parallel(update, runs), strict=True))
+        errors = dict(zip(runs, self._for_each(update, runs), strict=True))
         self.runs = {run.name: run for run, error in errors.items() if not error}
         self.unreadable = {run.name: error for run, error in errors.items() if error}
         self._pair_splits()
@@ -83,7 +107,7 @@ class Logdir:
                 self._trials[name].update(files)
                 families[parent].append(self._trials[name])
         for parent, trials in families.items():
-            first, *others = in_parallel(lambda trial: trial.config, trials)
+            first, *others = self._for_each(lambda trial: trial.config, trials)
             if first and all(other == first for other in others):
                 for trial in trials:
                     found[parent] |= found.pop(trial.name)

@@ -27,7 +27,6 @@ class Run:
 
     def __init__(self, store: Store) -> None:
         self.uri = store.uri
-        self._store = store
         self._logdir = Logdir(store, only_root=True)
         self.refresh()
 
@@ -59,7 +58,8 @@ class Run:
     def scalars(self, *, history: History = "latest") -> pd.DataFrame:
         """Every logged number: ``tag``, ``step``, ``wall_time``, ``value``."""
         require_history(history)
-        frame = frames.ScalarFrame().add(self._contents, history).finish().drop(columns="run")
+        frame = frames.ScalarFrame().add(self._contents, history).finish()
+        del frame["run"]
         warn_about(self._contents, history)
         return frame
 
@@ -71,10 +71,9 @@ class Run:
         ``layer`` keeps one layer and those inside it. ``rank`` is by default the lowest.
         """
         require_history(history)
-        ranks = self._contents.measured(history)
-        if rank not in (None, *ranks):
+        if not (measured := self._contents.measured_by(rank, history)):
             raise NotFoundError(f"Cannot read rank {rank} of {self.uri}: it recorded nothing.")
-        frame = frames.stats(ranks[min(ranks) if rank is None else rank], layer)
+        frame = frames.stats(measured, layer)
         warn_about(self._contents, "all")
         return frame
 
@@ -124,7 +123,7 @@ class Run:
 
     @property
     def _tensors(self) -> TensorIndex:
-        self._index = self._index or TensorIndex(self._store, self._contents.tables())
+        self._index = self._index or self._contents.tensors()
         return self._index
 
 

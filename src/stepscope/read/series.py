@@ -15,12 +15,23 @@ class Series(NamedTuple):
     values: NDArray[np.float64]
 
     @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        if not parts:
-            return cls(np.empty(0, np.int64), np.empty(0), np.empty(0))
-        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
+    def empty(cls, size: int = 0) -> Self:
+        return cls(np.empty(size, np.int64), np.empty(size), np.empty(size))
 
-    def select(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> Self:
+    @classmethod
+    def join(cls, parts: Sequence[Self], into: Self | None = None) -> Self:
+        """With ``into``, the points are put at the start of its arrays and not in new ones."""
+        if not parts:
+            return cls.empty()
+        columns = zip(*parts, strict=True)
+        if into is None:
+            return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, columns))
+        into = into.select(slice(sum(len(part.steps) for part in parts)))
+        for column, out in zip(columns, into, strict=True):
+            np.concatenate(column, out=out)
+        return into
+
+    def select(self, rows: NDArray[np.bool_] | NDArray[np.intp] | slice) -> Self:
         return type(self)(self.steps[rows], self.wall_times[rows], self.values[rows])
 
     def without(self, others: Self) -> Self:

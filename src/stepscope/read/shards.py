@@ -39,13 +39,13 @@ class Pool:
 
     @cached_property
     def totals(self) -> dict[tuple[Parameter, ...], _Totals]:
-        manifests = (peer.source.manifest for peer in self._peers if peer.source.updates)
+        manifests = (peer.source.manifest for peer in self._peers if peer.source.rows.updates())
         heard = {(each.rank, each.world_size) for each in manifests if each}
         if any(world_size != len(heard) for _, world_size in heard):
             return {}
         holders = defaultdict(list)
         for blocks in (blocks for peer in self._peers for blocks in peer.updates()):
-            if _has_shards(blocks):
+            if _is_sharded(blocks):
                 holders[blocks[0].parameters].append(blocks)
         return {parameters: _add_up(runs) for parameters, runs in holders.items()}
 
@@ -72,7 +72,7 @@ class Pooled(NamedTuple):
 
     def updates(self) -> Iterator[list[UpdateBlock]]:
         for blocks in self.own.updates():
-            totals = self.pool.totals.get(blocks[0].parameters) if _has_shards(blocks) else None
+            totals = self.pool.totals.get(blocks[0].parameters) if _is_sharded(blocks) else None
             yield [_pool_norms(UpdateBlock.join(blocks), totals)] if totals else blocks
 
     def stats(self) -> Iterator[TensorStats]:
@@ -96,11 +96,19 @@ def by_rank(every: Sequence[Tables]) -> dict[int, list[Pooled]]:
     return dict(sorted(ranks.items()))
 
 
+def has_shards(tables: Tables) -> bool:
+    return (
+        any(map(_is_sharded, tables.updates()))
+        or any(row.shard_of for row in tables.rows(TensorStats))
+        or any(row.whole_shape for row in tables.captures())
+    )
+
+
 def fill_their_whole(parts: Sequence[Capture]) -> bool:
     return sum(math.prod(part.shape) for part in parts) == math.prod(parts[0].whole_shape)
 
 
-def _has_shards(blocks: list[UpdateBlock]) -> bool:
+def _is_sharded(blocks: list[UpdateBlock]) -> bool:
     return any((block.flags & Flag.SHARD).any() for block in blocks)
 
 

@@ -15,6 +15,7 @@ from stepscope.errors import FormatError
 from stepscope.formats import layout, smdebug
 from stepscope.formats.framing import Span
 from stepscope.formats.layout import RunFile
+from stepscope.read.rows import Rows
 from stepscope.read.series import Series
 from stepscope.read.source import Source
 from stepscope.records import Capture, ModeStep
@@ -76,7 +77,8 @@ class SmdebugSource(Source):
         if kind == "events":
             self._take_scalars(steps)
         else:
-            self._take_rows(steps)
+            labels = (step.label for step in steps if step.label)
+            self.rows = Rows([*labels, *(row for step in steps for row in step.rows)])
 
     def collections(self) -> bytes | None:
         """Its collections file, if it has one."""
@@ -104,11 +106,6 @@ class SmdebugSource(Source):
         self.scalars = {
             tag: [Series(*map(np.array, zip(*each, strict=True)))] for tag, each in points.items()
         }
-
-    def _take_rows(self, steps: list[_Step]) -> None:
-        self.rows, self.captures = [step.label for step in steps if step.label], defaultdict(list)
-        for row in (row for step in steps for row in step.rows):
-            self.captures[row.name].append(row)
 
     def _read_step(self, number: int, *, only_numbers: bool) -> _Step:
         files = listed, events = self._files_of(number)

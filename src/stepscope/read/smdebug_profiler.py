@@ -11,6 +11,7 @@ from stepscope.formats import smdebug_profiler
 from stepscope.formats.layout import RunFile
 from stepscope.formats.smdebug_profiler import Channel, File
 from stepscope.formats.system import SystemBlock
+from stepscope.read.rows import Rows
 from stepscope.read.series import Series
 from stepscope.read.smdebug_timelines import Steps, Track, read_tracks
 from stepscope.read.source import Source
@@ -69,7 +70,7 @@ class ProfilerSource(Source):
         elif behind:
             tracks = self.tracks()
             self.steps = Steps(tracks)
-            self.phases, self.rows = self.steps.phases(), [*self.steps.spans(tracks)]
+            self.rows = Rows([*self.steps.phases(), *self.steps.spans(tracks)])
 
     def tracks(self) -> list[Track]:
         return [track for part in self._in_order() for track in part.tracks]
@@ -114,10 +115,11 @@ class ProfilerSource(Source):
         self._paced_by, alike = steps, defaultdict(list)
         for block in (block for part in self._in_order() for block in part.blocks):
             alike[block.metrics].append(block)
-        for metrics, blocks in alike.items():
-            block = SystemBlock.join(blocks)
+        paced = []
+        for block in map(SystemBlock.join, alike.values()):
             numbers, is_steady = steps.at(block.wall_times)
-            self.system[metrics] = [replace(block, steps=numbers, is_steady=is_steady)]
+            paced.append(replace(block, steps=numbers, is_steady=is_steady))
+        self.rows = Rows(paced)
 
 
 def assign_ranks(sources: Iterable[ProfilerSource]) -> None:

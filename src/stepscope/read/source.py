@@ -2,29 +2,26 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy.typing import NDArray
 
 from stepscope.errors import FormatError, NewerFormatError
-from stepscope.formats import framing, layout, manifest, tables, tensors
+from stepscope.formats import framing, layout, manifest, tensors
 from stepscope.formats.framing import Span
 from stepscope.formats.layout import RunFile
 from stepscope.formats.manifest import Manifest
-from stepscope.formats.phases import PhaseBlock
 from stepscope.formats.scanning import Events, EventScanner
-from stepscope.formats.system import SystemBlock
-from stepscope.formats.updates import UpdateBlock
+from stepscope.read import parts
 from stepscope.read.media import StoredMedia
+from stepscope.read.rows import Rows
 from stepscope.read.series import Series
 from stepscope.read.tail import Tail
-from stepscope.records import Capture, Finding, Metric, ModeStep, Parameter, Record
+from stepscope.records import Capture
 from stepscope.storage.store import Entry, Store
 
-Part = TypeVar("Part", Series, UpdateBlock, PhaseBlock, SystemBlock)
-
-_LARGE_PART = 1 << 18
+_POINTS = 1 << 10
+"""Enough for a part of a series: whoever reads one joins its parts anyway."""
 
 
 class Source:
@@ -46,11 +43,7 @@ class Source:
         self.restart_step: int | None = None
         self.first_time, self.last_time = math.inf, -math.inf
 
-        self.updates: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
-        self.phases: list[PhaseBlock] = []
-        self.system: dict[tuple[Metric, ...], list[SystemBlock]] = defaultdict(list)
-        self.rows: list[Record | ModeStep | Finding] = []
-        self.captures: dict[str, list[Capture]] = defaultdict(list)
+        self.rows = Rows()
         self.tensor_files: dict[str, str] = {}
         """The path of each one that was listed, by its name."""
 
@@ -92,9 +85,6 @@ class Source:
 
         tail.read(take)
 
-    def read_tables(self, tail: Tail) -> None:
-        tail.read(self._take_tables)
-
     def read_tensor(self, row: Capture, path: str) -> NDArray[Any]:
         start = row.offset or 0
         data = self._store.read(path, start, start + tensors.size_of(row.dtype, row.shape))
@@ -116,7 +106,7 @@ class Source:
         """Take in what was scanned of a file, in bytes that begin at ``offset``."""
         for tag, points in events.scalars.items():
             series = Series(points.steps, points.wall_times, points.values)
-            _append(self.scalars[self.prefix + tag], series, lambda part: len(part.steps))
+            parts.append(self.scalars[self.prefix + tag], series, lambda s: len(s.steps), _POINTS)
         for name, kind, step, wall_time, payload, position in events.media:
             tag = self.prefix + name
             record = framing.record_around(payload).shifted(offset)
@@ -128,31 +118,3 @@ class Source:
         if self.first_time == math.inf:
             self.first_time = events.first_time
         self.last_time = max(self.last_time, events.last_time)
-
-    def _take_tables(self, data: bytes, start: int, offset: int) -> tuple[int, list[Span]]:
-        payloads, damage, consumed = framing.scan(data, start)
-        for payload in payloads:
-            try:
-                rows = tables.decode(data[payload.start : payload.end])
-            except FormatError:
-                damage.append(framing.record_around(payload))
-                continue
-            for row in rows:
-                if isinstance(row, UpdateBlock):
-                    _append(self.updates[row.parameters], row, lambda part: part.flags.size)
-                elif isinstance(row, PhaseBlock):
-                    _append(self.phases, row, lambda part: part.codes.size)
-                elif isinstance(row, SystemBlock):
-                    _append(self.system[row.metrics], row, lambda part: part.values.size)
-                elif isinstance(row, Capture):
-                    self.captures[row.name].append(row)
-                else:
-                    self.rows.append(row)
-        return consumed, damage
-
-
-def _append(parts: list[Part], part: Part, size: Callable[[Part], int]) -> None:
-    """A long run has a part for every second. Merge like sizes, so that few are left."""
-    while parts and size(parts[-1]) <= min(2 * size(part), _LARGE_PART):
-        part = part.join([parts.pop(), part])
-    parts.append(part)

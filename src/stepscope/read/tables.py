@@ -13,10 +13,10 @@ from stepscope.formats.system import SystemBlock
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read import history as histories
 from stepscope.read.history import History
+from stepscope.read.rows import Row
 from stepscope.read.source import Source
-from stepscope.records import Capture, Finding, ModeStep, Record
+from stepscope.records import Capture
 
-Row = TypeVar("Row", bound=Record | ModeStep | Finding)
 Block = TypeVar("Block", UpdateBlock, PhaseBlock, SystemBlock)
 
 
@@ -30,31 +30,32 @@ class Tables:
 
     def updates(self) -> Iterator[list[UpdateBlock]]:
         """Runs of blocks, each in the order it was written."""
-        return (self._standing(blocks) for blocks in self.source.updates.values())
+        return (self._standing(blocks) for blocks in self.source.rows.updates())
 
     def phases(self) -> list[PhaseBlock]:
-        return self._standing(self.source.phases)
+        return self._standing(self.source.rows.phases())
 
     def system(self) -> Iterator[list[SystemBlock]]:
         """Runs of blocks of the same metrics."""
-        return filter(None, (self._standing(blocks) for blocks in self.source.system.values()))
+        return filter(None, (self._standing(blocks) for blocks in self.source.rows.system()))
 
     def rows(self, kind: type[Row]) -> Iterator[Row]:
         # A finding with no step is about its attempt as a whole.
         first = self.source.manifest.first_step if self.source.manifest else 0
-        for row in self.source.rows:
-            if isinstance(row, kind) and (first if row.step is None else row.step) < self._limit:
-                yield row
+        rows, limit = self.source.rows.of(kind), self._limit
+        return (row for row in rows if (first if row.step is None else row.step) < limit)
 
     def captures(self) -> Iterator[Capture]:
-        for name, rows in self.source.captures.items():
+        related = (each for each in self._sources if each.rank in (0, self.source.rank))
+        captures = {each: each.rows.captures() for each in (self.source, *related)}
+        for name, rows in captures[self.source].items():
             if self._history == "all":
                 yield from rows
                 continue
             written = {
-                each: np.array([row.step for row in each.captures[name]])
-                for each in (self.source, *self._sources)
-                if name in each.captures and each.rank in (0, self.source.rank)
+                each: np.array([row.step for row in own[name]])
+                for each, own in captures.items()
+                if name in own
             }
             masks = histories.standing(tensor_counter(name), written, self._sources)
             yield from compress(rows, next(masks))

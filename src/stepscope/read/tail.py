@@ -9,7 +9,7 @@ from stepscope.formats.framing import Span
 from stepscope.storage.local import LocalStore
 from stepscope.storage.store import OVERLAP, Entry, Store
 
-_CHUNK, _REMOTE_CHUNK = 1 << 20, 8 << 20
+_CHUNK, _REMOTE_CHUNK = 4 << 20, 8 << 20
 
 Take: TypeAlias = Callable[[bytes, int, int], tuple[int, list[Span]]]
 """Given bytes, where the new ones begin and the first one's offset in the file, it says how far
