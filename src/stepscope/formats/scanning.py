@@ -35,6 +35,10 @@ class Points(NamedTuple):
     values: NDArray[np.float64]
     offsets: NDArray[np.int64]
 
+    def between(self, first: int, end: int) -> "Points":
+        own = slice(first, end)
+        return Points(self.steps[own], self.wall_times[own], self.values[own], self.offsets[own])
+
 
 class Located(NamedTuple):
     """A histogram, image or the like: value number ``position`` of the event at ``payload``."""
@@ -75,18 +79,12 @@ class EventScanner:
         def skim(position: int) -> int:
             position, rows, columns, raw_others = scan_in_c(data, position)
             if rows:
-                steps, wall_times, values, offsets = Points._make(
-                    map(np.frombuffer, columns, _DTYPES)
-                )
+                every = Points._make(map(np.frombuffer, columns, _DTYPES))
                 for tag, first, end in rows:
-                    own = slice(first, end)
-                    parts[tag].append(
-                        Points(steps[own], wall_times[own], values[own], offsets[own])
-                    )
-                firsts = np.array([first for _, first, _ in rows])
-                earliest = firsts[offsets[firsts].argmin()]
-                times.append((int(offsets[earliest]), float(wall_times[earliest])))
-                times.append((len(data), float(np.fmax.reduce(wall_times))))
+                    parts[tag].append(every.between(first, end))
+                first = int(every.offsets.argmin())
+                times.append((int(every.offsets[first]), float(every.wall_times[first])))
+                times.append((len(data), float(np.fmax.reduce(every.wall_times))))
             others.extend(map(Span._make, np.frombuffer(raw_others, "u4").reshape(-1, 2).tolist()))
             return position
 

@@ -174,7 +174,9 @@ def _encode_rows(kind: type, records: Sequence[Any]) -> bytes:
 def _values(column: pa.Array) -> list[Any]:
     """``to_pylist``, with tuples for lists. That makes an Arrow object of every number."""
     if column.null_count or column.type not in (_INT, _FLOAT, _INTS):
-        return [tuple(each) if isinstance(each, list) else each for each in column.to_pylist()]
+        values: list[Any] = column.to_pylist()
+        is_list = pa.types.is_list(column.type)
+        return [None if each is None else tuple(each) for each in values] if is_list else values
     if column.type != _INTS:
         numbers: list[Any] = np.from_dlpack(column).tolist()
         return numbers
