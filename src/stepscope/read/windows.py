@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stepscope.errors import FormatError
 from stepscope.formats import layout, profiles
 from stepscope.formats.profiles import Window
-from stepscope.read.traces import Traces, find_traces
+from stepscope.read.traces import Traces, find_traces, traces_in
 from stepscope.storage.parallel import in_parallel
 from stepscope.storage.store import Store
 
@@ -25,7 +25,7 @@ class Profile(NamedTuple):
         return next(((each.first_step, each.last_step) for each in self.windows), None)
 
     def traces(self, store: Store) -> Traces:
-        return Traces.read(store, self.paths)
+        return traces_in(store, self.paths)
 
 
 def windows_in(store: Store, name: str | None = None) -> dict[tuple[int, str], list[Window]]:

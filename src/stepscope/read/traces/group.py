@@ -30,17 +30,6 @@ class Traces:
         self.notes = list(notes)
         """The files that could not be read. Each trace has notes of its own."""
 
-    @classmethod
-    def read(cls, store: Store, paths: Iterable[str]) -> "Traces":
-        """A file that cannot be read costs only a note."""
-        traces, notes = [], []
-        for path in paths:
-            try:
-                traces.append(TraceContents(store, path))
-            except FormatError as error:
-                notes.append(str(error))
-        return cls(traces, notes)
-
     def __len__(self) -> int:
         return len(self._traces)
 
@@ -80,3 +69,14 @@ class Traces:
 
     def __repr__(self) -> str:
         return f"<Traces: {len(self)} from {', '.join(self._sources)}>"
+
+
+def traces_in(store: Store, paths: Iterable[str]) -> Traces:
+    """A file that cannot be read costs only a note."""
+    traces, notes = [], []
+    for path in paths:
+        try:
+            traces.append(TraceContents(store, path))
+        except FormatError as error:
+            notes.append(str(error))
+    return Traces(traces, notes)
