@@ -18,6 +18,12 @@
 #define MAX_TAGS 32768
 #define COLUMNS 4 /* step, wall time, value and offset, of 8 bytes each */
 #define TAG_SLOTS (2 * MAX_TAGS)
+#define CACHE_LINE 64
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address, 1)
+#else
+#define PREFETCH(address) (void)(address)
+#endif
 
 typedef struct {
     const uint8_t *at, *end;
@@ -59,6 +65,7 @@ static uint32_t crc_portable(const uint8_t *data, size_t size) {
     return ~crc;
 }
 
+/* The tests define PORTABLE, to reach what other processors and compilers run. */
 #if defined(__GNUC__) && defined(__x86_64__) && !defined(PORTABLE)
 #include <nmmintrin.h>
 #define HAS_CRC_INSTRUCTION __builtin_cpu_supports("sse4.2")
@@ -295,6 +302,11 @@ static PyObject *sort_into_columns(const Point *points, size_t count, Tag *tags)
     for (size_t i = 0; all && i < count; i++) {
         Point point = points[i];
         size_t at = 8 * tags[point.tag].row++;
+        /* The processor cannot foresee writes that go to every column of every tag in turn. */
+        size_t ahead = at + 2 * CACHE_LINE;
+        if (ahead % CACHE_LINE == 0 && ahead < 8 * count) {
+            for (int column = 0; column < COLUMNS; column++) PREFETCH(columns[column] + ahead);
+        }
         memcpy(columns[0] + at, &point.step, 8);
         memcpy(columns[1] + at, &point.wall_time, 8);
         memcpy(columns[2] + at, &point.value, 8);
