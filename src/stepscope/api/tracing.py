@@ -1,7 +1,7 @@
 """``stepscope.read_trace`` and ``stepscope.read_traces``."""
 
 from stepscope.errors import FormatError, NotFoundError, StorageError
-from stepscope.read.traces import Trace, TraceContents, Traces, find_traces
+from stepscope.read.traces import Trace, TraceContents, Traces, find_traces, traces_in
 from stepscope.storage.local import LocalStore
 from stepscope.storage.store import Store
 from stepscope.storage.uris import Uri, open_for_reading, open_parent
@@ -20,7 +20,7 @@ def read_trace(path: Uri) -> Trace:
 
 def read_traces(uri: Uri) -> Traces:
     """Read every trace in a run or a folder. One that cannot be read costs only a note."""
-    traces = Traces.read(*_locate(uri))
+    traces = traces_in(*_locate(uri))
     if not traces:
         raise FormatError(traces.notes[0])
     return traces

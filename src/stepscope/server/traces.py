@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from stepscope.errors import NotFoundError
-from stepscope.read.traces import Trace, Traces
+from stepscope.read.traces import Trace
 from stepscope.read.windows import Profile, profiles_in
 from stepscope.server.catalog import Listed
 from stepscope.storage.store import Entry, Store
@@ -53,7 +53,7 @@ def profile_at(folder: Folder, index: int) -> Profile:
 @lru_cache(maxsize=32)
 def summary(folder: Folder, index: int) -> dict[str, Any]:
     profile = profile_at(folder, index)
-    traces = Traces.read(folder, profile.paths)
+    traces = profile.traces(folder)
     notes = [note for window in profile.windows for note in window.notes] + traces.notes
     notes += [note for trace in traces for note in trace.notes]
     late = traces.straggler()

@@ -28,10 +28,9 @@ router = APIRouter()
 
 def _layers(board: Served, run: str, rank: Annotated[int | None, Query(ge=0)] = None) -> Layers:
     with board.library.open(run) as opened:
-        ranks = opened.keep("ranks", opened.contents.measured)
-        if rank is not None and rank not in ranks:
+        measured = opened.keep("measured", lambda: opened.contents.measured_by(rank), rank)
+        if rank is not None and not measured:
             raise NotFoundError(f"Rank {rank} of {run} recorded nothing.")
-        measured = next(iter(ranks.values()), []) if rank is None else ranks[rank]
         return opened.keep("layers", lambda: Layers(measured), rank)
 
 
