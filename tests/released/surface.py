@@ -23,6 +23,8 @@ RESULTS = [
     "stepscope.api.syncing:Sync",
     "stepscope.jobs.spec:Status",
     "stepscope.read.media:StoredMedia",
+    "stepscope.read.traces.collectives:Wait",
+    "stepscope.read.traces.summaries:Breakdown",
 ]
 MADE_BY_US = {"Recorder", "Run", "Trace", "Traces", "Upload"}
 PROTOCOLS = {"__enter__", "__getitem__", "__iter__", "__len__"}

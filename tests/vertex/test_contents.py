@@ -61,7 +61,7 @@ def test_every_point_of_a_real_logdir_arrives_or_is_reported(cloud, shared_data,
     written, requests = cloud.fake.written, len(cloud.storage.gate.requests)
     again = cloud.upload(logdir)
     assert (again.points, again.files, again.skipped) == (0, 0, upload.skipped)
-    assert (cloud.fake.written, len(cloud.storage.gate.requests)) == (written, requests)
+    assert (cloud.fake.written, cloud.storage.gate.requests[requests:]) == (written, [])
 
 
 def test_a_logdir_in_a_bucket_arrives_with_its_traces(cloud, shared_data, tmp_path, monkeypatch):

@@ -42,14 +42,13 @@ class Timing(NamedTuple):
             times.append(np.array([min(span.start for span in spans), spans[-1].wall_time]))
         return float(min(map(np.min, times), default=0)), float(max(map(np.max, times), default=0))
 
-    def metrics(self, name: str | None = None) -> dict[tuple[str, Metric], Series]:
-        """Each host's values of each metric, or of those with one name."""
+    def metrics(self) -> dict[tuple[str, Metric], Series]:
+        """Each host's values of each metric."""
         parts = defaultdict(list)
         for host, blocks in self.system.items():
             for block in blocks:
                 for metric, values in zip(block.metrics, block.values.T, strict=True):
-                    if name in (None, metric.name):
-                        parts[host, metric].append(Series(block.steps, block.wall_times, values))
+                    parts[host, metric].append(Series(block.steps, block.wall_times, values))
         return {key: in_time_order(Series.join(each)) for key, each in parts.items()}
 
 
