@@ -34,6 +34,9 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # A shell starts a background job with Ctrl-C ignored, and every child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The same goes for a hang-up under nohup. Unlike ignoring, a handler is not inherited.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.pop("STEPSCOPE_DISABLED", None)
 
