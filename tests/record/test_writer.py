@@ -197,6 +197,14 @@ def test_logging_faster_than_the_disk_loses_nothing(tmp_path, monkeypatch):
     assert points(tmp_path) == [(step, step) for step in range(5000)]
 
 
+def test_very_short_steps_are_taken_in_without_waiting_for_the_second_to_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "INTERVAL", 3600)
+    with stepscope.start(tmp_path, rules=[]) as recorder:
+        for step in range(1000):
+            recorder.log({"loss": step})
+        wait_until(lambda: len(points(tmp_path)) >= 1000 - 256)
+
+
 def test_a_disk_that_hangs_stalls_nothing_and_bounds_memory(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(worker, "CAPACITY", 20_000)
     monkeypatch.setattr(worker, "PATIENCE", 0.05)

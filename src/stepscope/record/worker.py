@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -37,9 +38,13 @@ class Worker(Generic[T]):
         place: str,
         *,
         first_interval: float = math.inf,
+        most_items: int = sys.maxsize,
     ) -> None:
-        """After a shorter ``first_interval``, the rounds slow down to their usual pace."""
-        self._interval = first_interval
+        """After a shorter ``first_interval``, the rounds slow down to their usual pace.
+
+        A round begins early once more than ``most_items`` are waiting.
+        """
+        self._interval, self._most_items = first_interval, most_items
         self._handle, self._finish, self._place = handle, finish, place
         self._pid = os.getpid()
         # Reentrant, because a signal handler may log or close while its own thread is in put().
@@ -54,8 +59,8 @@ class Worker(Generic[T]):
 
     def put(self, item: T, size: int) -> bool:
         """Queue an item of about ``size`` bytes. False if it had to be dropped."""
-        if self._size + size < CAPACITY // 8:  # no one has to be woken, and a deque needs no lock
-            self._items.append(item)
+        if self._size + size < CAPACITY // 8 and len(self._items) < self._most_items:
+            self._items.append(item)  # no one has to be woken, and a deque needs no lock
             self._size += size
             return True
         if self._pid != os.getpid():  # a forked child has the queue and its lock, but no thread
@@ -110,7 +115,8 @@ class Worker(Generic[T]):
             self._thread.join(TIMEOUT)
 
     def _has_work(self) -> bool:
-        return self._requests > self._served or self._size >= CAPACITY // 8
+        has_piled_up = self._size >= CAPACITY // 8 or len(self._items) > self._most_items
+        return has_piled_up or self._requests > self._served
 
     def _run(self) -> None:
         stopping = False

@@ -43,6 +43,9 @@ HEARTBEAT = 5.0
 RECORD_BYTES = 256
 
 _EAGER_INTERVAL = 0.01  # a short job would be over before its first finding could stop it
+# A round competes for the interpreter. With a whole second of very short steps to take in, it would
+# stall the step that it fell in, and step_outlier would blame the job.
+_MOST_ITEMS = 256
 _ALL = "all of the run"
 _MAX_ERROR, _MAX_TRACEBACK = 1000, 16_000
 
@@ -101,7 +104,9 @@ class Writer:
         self._actions = Actions(routes, outbox.uri, manifest.rank, self.stop)
         self._vote = find_board and Vote(self.stop, find_board, manifest.rank, manifest.world_size)
         interval = _EAGER_INTERVAL if may_stop(routes) else math.inf
-        self._worker = Worker(self._round, self._finish, outbox.uri, first_interval=interval)
+        self._worker = Worker(
+            self._round, self._finish, outbox.uri, first_interval=interval, most_items=_MOST_ITEMS
+        )
         if collections:  # the last step may be captured at exit, when no thread can start
             self._tensors.open()
         if profile:
