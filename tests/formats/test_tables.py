@@ -93,7 +93,7 @@ def test_steps_keep_their_own_phases_when_some_are_taken(rows):
 
 def test_a_table_from_a_later_release_is_passed_over():
     payload = arrow.encode({"x": arrow.numbers(np.ones(2))}, {"table": "new"})
-    assert (tables.kind_of(payload), tables.decode(payload)) == (None, [])
+    assert (tables.identify(payload)[0], tables.decode(payload)) == (None, [])
 
 
 @pytest.mark.parametrize("payload", [b"", b"not arrow", payloads([update(1)])[0][:200]])

@@ -27,8 +27,8 @@ def ranks(tmp_path):
 def decoded(monkeypatch):
     kinds, decode = set(), tables.decode
 
-    def noting(payload):
-        rows = decode(payload)
+    def noting(*payloads):
+        rows = decode(*payloads)
         kinds.update(type(row).__name__ for row in rows)
         return rows
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 _WRITE = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _READ = pa.ipc.IpcReadOptions(use_threads=False)
+_END = b"\xff\xff\xff\xff\0\0\0\0"
 _DTYPES = {pa.int64(): np.int64, pa.float64(): np.float64}
 
 
@@ -81,16 +82,37 @@ def encode(columns: Mapping[str, pa.Array], metadata: Mapping[str, str]) -> byte
     return payload
 
 
-def metadata_of(payload: bytes) -> dict[bytes, bytes]:
-    """This reads no column."""
-    metadata: dict[bytes, bytes] = pa.ipc.open_stream(payload, options=_READ).schema.metadata
-    return metadata
+def identify(payload: bytes) -> tuple[dict[bytes, bytes], bytes]:
+    """Its metadata, and its head: the schema and the dictionaries. This reads no column."""
+    messages = pa.ipc.MessageReader.open_stream(source := pa.BufferReader(payload))
+    metadata = pa.ipc.read_schema(messages.read_next_message()).metadata
+    end = source.tell()
+    while messages.read_next_message().type == "dictionary":
+        end = source.tell()
+    return metadata, payload[:end]
 
 
-def decode(payload: bytes) -> pa.RecordBatch:
-    batch = pa.ipc.open_stream(payload, options=_READ).read_next_batch()
-    batch.validate(full=True)
+def decode(payload: bytes, *more: bytes) -> pa.RecordBatch:
+    """``more`` have the same head, and their rows follow."""
+    if not more:
+        batch = pa.ipc.open_stream(payload, options=_READ).read_next_batch()
+        batch.validate(full=True)
+        return batch
+    head = identify(payload)[1]
+    bodies = (each[len(head) :].removesuffix(_END) for each in (payload, *more))
+    table = pa.ipc.open_stream(b"".join([head, *bodies]), options=_READ).read_all()
+    if table.column(0).num_chunks != 1 + len(more):
+        raise ValueError("they are not one batch each")
+    table.validate(full=True)
+    (batch,) = table.combine_chunks().to_batches()
     return batch
+
+
+def period(array: pa.Array, width: int) -> tuple[Any, ...]:
+    """The first ``width`` values of a column that goes on repeating them."""
+    if not array[width:].equals(array[:-width]):
+        raise ValueError("its steps have different names")
+    return tuple(array[:width].to_pylist())
 
 
 def _offsets(items: Sequence[Sequence[Any]]) -> pa.Buffer:

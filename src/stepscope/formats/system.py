@@ -84,7 +84,7 @@ def decode(batch: pa.RecordBatch) -> SystemBlock:
         return arrow.to_numpy(batch[name], dtype).reshape(-1, width)
 
     return SystemBlock(
-        _metrics(*(tuple(batch[name][:width].to_pylist()) for name in ("metric", "device"))),
+        _metrics(*(arrow.period(batch[name], width) for name in ("metric", "device"))),
         matrix("step", np.int64)[:, 0].copy(),
         matrix("wall_time", np.float64)[:, 0].copy(),
         matrix("is_steady", np.bool_)[:, 0].copy(),

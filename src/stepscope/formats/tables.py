@@ -132,16 +132,17 @@ def encode(records: Iterable[object]) -> bytes:
     return b"".join(map(frame, payloads))
 
 
-def kind_of(payload: bytes) -> type | None:
-    """The type of the rows that ``decode`` would give, for far less work. ``None`` if unknown."""
+def identify(payload: bytes) -> tuple[type | None, bytes]:
+    """The type of a batch's rows, or ``None`` if unknown, and the head that it begins with."""
     with _as_format_error():
-        return _TYPES.get(arrow.metadata_of(payload)[b"table"].decode())
+        metadata, head = arrow.identify(payload)
+        return _TYPES.get(metadata[b"table"].decode()), head
 
 
-def decode(payload: bytes) -> list[Row]:
-    """The rows of one batch. A table or a column from a later release is passed over."""
+def decode(*payloads: bytes) -> list[Row]:
+    """The rows of batches with one head. A table or column of a later release is passed over."""
     with _as_format_error():
-        batch = arrow.decode(payload)
+        batch = arrow.decode(*payloads)
         if not (kind := _TYPES.get(batch.schema.metadata[b"table"].decode())):
             return []
         if kind in _BLOCKS:

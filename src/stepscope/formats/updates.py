@@ -97,7 +97,7 @@ def decode(batch: pa.RecordBatch) -> UpdateBlock:
     def per_step(column: pa.Array) -> NDArray[Any]:
         return matrix(column)[:, 0].copy()
 
-    tags, layers = (tuple(batch[name][:width].to_pylist()) for name in ("tag", "layer"))
+    tags, layers = (arrow.period(batch[name], width) for name in ("tag", "layer"))
     words = batch["outcome"].dictionary.to_pylist()  # a later release may have more
     outcomes = [_OUTCOMES.index(word if word in _OUTCOMES else "unknown") for word in words]
     return UpdateBlock(

@@ -1,6 +1,6 @@
 """All the rows of one writer's tables, superseded or not."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from stepscope.formats.phases import PhaseBlock
 from stepscope.formats.system import SystemBlock
 from stepscope.formats.updates import UpdateBlock
 from stepscope.read import parts
+from stepscope.read.backlog import Backlog, Stored
 from stepscope.read.tail import Tail
 from stepscope.records import Capture, Finding, Metric, ModeStep, Parameter, Record
 
@@ -25,7 +26,7 @@ class Rows:
     """A table's batches stay compressed until it is first asked for."""
 
     def __init__(self, rows: Iterable[tables.Row] = ()) -> None:
-        self._waiting: dict[type, deque[tuple[bytes, Tail, Span]]] = defaultdict(deque)
+        self._backlog = Backlog()
         self._updates: dict[tuple[Parameter, ...], list[UpdateBlock]] = defaultdict(list)
         self._phases: list[PhaseBlock] = []
         self._system: dict[tuple[Metric, ...], list[SystemBlock]] = defaultdict(list)
@@ -61,7 +62,7 @@ class Rows:
         return self._others.get(kind, ())
 
     def decode_all(self) -> None:
-        for kind in list(self._waiting):
+        for kind in self._backlog.kinds():
             self._decode(kind)
 
     def _take(self, tail: Tail, data: bytes, start: int, offset: int) -> tuple[int, list[Span]]:
@@ -69,21 +70,13 @@ class Rows:
         for span in spans:
             payload, record = data[span.start : span.end], framing.record_around(span)
             try:
-                if kind := tables.kind_of(payload):
-                    self._waiting[kind].append((payload, tail, record.shifted(offset)))
+                self._backlog.add(Stored(payload, tail, record.shifted(offset)))
             except FormatError:
                 damage.append(record)
         return consumed, damage
 
     def _decode(self, kind: type) -> None:
-        waiting = self._waiting.get(kind)
-        while waiting:
-            payload, tail, record = waiting[0]
-            try:
-                self._add(kind, tables.decode(payload))
-            except FormatError:
-                tail.note_damage(record)
-            waiting.popleft()  # only now, or Ctrl-C in a notebook would lose the batch
+        self._backlog.decode(kind, partial(self._add, kind))
 
     def _add(self, kind: type, rows: list[Any]) -> None:
         if kind not in (UpdateBlock, PhaseBlock, SystemBlock, Capture):
