@@ -61,6 +61,8 @@ format: $(VENV)/.dev $(WEB)/.tools
 	$(BIN)/ruff format .
 	$(WEB_BIN)/biome check --write
 
+# Without bytecode, every figure that includes an import would time the compiler.
+bench: export PYTHONDONTWRITEBYTECODE :=
 bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks.import_time
 	$(BIN)/python -m benchmarks.watch_overhead

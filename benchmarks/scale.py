@@ -1,14 +1,17 @@
 """A run of a million steps, and one of 256 ranks: the recorder's memory, and the time to read them.
 
-The long run is real: a tiny watched model, with the default rules and profiling. The wide one is
-a shorter real run, copied to every rank with its own batches and timing, and one rank made slow.
+The long run is real: a tiny watched model, with the default rules and profiling. A job writes every
+second, so the same run is read again as one of ten steps a second would have stored it. The wide
+one is a shorter real run, copied to every rank with its own batches and timing, and one made slow.
 Each reader runs in a new process. Its CPU time is that of all threads, after Python's imports.
 """
 
 import argparse
 import dataclasses
+import itertools
 import multiprocessing
 import resource
+import shutil
 import statistics
 import tempfile
 import time
@@ -18,10 +21,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from stepscope.formats import framing, layout, manifest, phases, tables
+from stepscope.formats import framing, layout, manifest, phases, system, tables, updates
 from stepscope.records import Batch
 
 SLOW_RANK = 3
+STEPS_A_SECOND = 10
 READERS = ("load", "scalars", "check", "report", "plot")
 
 
@@ -59,15 +63,46 @@ def record(folder, steps, layers):
     return memory
 
 
+def take_batches(writer):
+    """Remove a writer's tables, and return each batch with its rows."""
+    paths = sorted(writer.glob("tables-*"))
+    data = b"".join(map(Path.read_bytes, paths))
+    for path in paths:
+        path.unlink()
+    payloads = [data[start:end] for start, end in framing.scan(data).payloads]
+    return [(payload, tables.decode(payload)) for payload in payloads]
+
+
+def slow_down(source, folder):
+    """Copy a run, with a batch of updates, of phases and of two system samples for each second."""
+    (writer,) = (shutil.copytree(source, folder) / layout.FOLDER).iterdir()
+    batches = take_batches(writer)
+    sampled = [rows[0] for _, rows in batches if isinstance(rows[0], system.SystemBlock)]
+    pairs = itertools.cycle(each.take(np.array([0, -1])) for each in sampled)
+    with (folder / layout.tables_path(writer.name, 0)).open("wb") as file:
+        for payload, (block, *_) in batches:
+            if isinstance(block, phases.PhaseBlock):
+                for part in _seconds_of(block):
+                    when = {name: getattr(part, name)[[0, -1]] for name in ("steps", "wall_times")}
+                    file.write(tables.encode([part]))
+                    if pair := next(pairs, None):
+                        file.write(tables.encode(dataclasses.replace(pair, **when)))
+            elif isinstance(block, updates.UpdateBlock):
+                file.write(framing.frame_all([*map(updates.encode, _seconds_of(block))]))
+            elif not isinstance(block, system.SystemBlock):
+                file.write(framing.frame(payload))
+
+
+def _seconds_of(block):
+    rows = np.arange(len(block.steps))
+    return map(block.take, np.split(rows, rows[STEPS_A_SECOND::STEPS_A_SECOND]))
+
+
 def widen(folder, ranks):
     """Make a run of one rank into that of a data-parallel job."""
     (first,) = (folder / layout.FOLDER).iterdir()
     own = manifest.decode((first / "writer.json").read_bytes(), str(folder))
-    data = b"".join(map(Path.read_bytes, sorted(first.glob("tables-*"))))
-    payloads = [data[start:end] for start, end in framing.scan(data).payloads]
-    batches = [(payload, tables.decode(payload)) for payload in payloads]
-    for path in first.glob("tables-*"):
-        path.unlink()
+    batches = take_batches(first)
     for rank in range(ranks):
         name = f"{first.name}-r{rank}" if rank else first.name
         random = np.random.default_rng(rank)
@@ -133,13 +168,17 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder for the runs, which are used again")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        long, wide = (Path(args.keep or scratch, name) for name in ("long", "wide"))
+        long, slow, wide = (Path(args.keep or scratch, name) for name in ("long", "slow", "wide"))
         if args.steps:
             print(f"{args.steps:,} steps", flush=True)
             if not long.exists():
                 memory = in_new_process(record, long, args.steps, 2)
                 print("  MB after each tenth:", *(f"{each:.1f}" for each in memory), flush=True)
             show(long, args.repeats)
+            print(f"The same, at {STEPS_A_SECOND} steps a second", flush=True)
+            if not slow.exists():
+                in_new_process(slow_down, long, slow)
+            show(slow, args.repeats)
         if args.ranks:
             print(f"{args.ranks} ranks of {args.rank_steps:,} steps", flush=True)
             if not wide.exists():
