@@ -70,7 +70,7 @@ def main():
         print(f"{UPLOADS} uploads of a growing run")
         # torch's writer would also upload each time that its queue fills.
         for name, open_writer, add in [
-            ("start", stepscope.start, lambda writer, step: writer.log({"loss": 1}, step)),
+            ("start", stepscope.start, lambda writer, step: writer.log({"rate": 1}, step)),
             ("SummaryWriter", stepscope.SummaryWriter, _add_scalar),
             ("torch", partial(TorchWriter, max_queue=1000), _add_scalar),
         ]:
@@ -81,7 +81,7 @@ def main():
 
 
 def _add_scalar(writer, step):
-    writer.add_scalar("loss", 1, step)
+    writer.add_scalar("rate", 1, step)
 
 
 if __name__ == "__main__":
