@@ -17,7 +17,7 @@ from stepscope.read.rows import Row
 from stepscope.read.source import Source
 from stepscope.records import Capture
 
-Block = TypeVar("Block", UpdateBlock, PhaseBlock, SystemBlock)
+B = TypeVar("B", UpdateBlock, PhaseBlock, SystemBlock)
 
 
 class Tables:
@@ -60,6 +60,6 @@ class Tables:
             masks = histories.standing(tensor_counter(name), written, self._sources)
             yield from compress(rows, next(masks))
 
-    def _standing(self, blocks: Iterable[Block]) -> list[Block]:
+    def _standing(self, blocks: Iterable[B]) -> list[B]:
         kept = (block.select(block.steps < self._limit) for block in blocks)
         return [block for block in kept if len(block.steps)]
