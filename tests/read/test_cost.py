@@ -15,7 +15,7 @@ from stepscope.formats import layout, tables
 from stepscope.read.source import Source
 from stepscope.records import Conditions, Parameter, Span, Startup, Update, Workload
 from stepscope.schema.peaks import peak_of
-from stepscope.schema.phases import BACKWARD, DATA, EVALUATION, FORWARD, OTHER, phases_of
+from stepscope.schema.phases import BACKWARD, DATA, EVALUATION, FORWARD, OTHER, WAITING, phases_of
 from tests.helpers import edit_manifest, log_all, script_command, wait_until
 from tests.wide_runs import writer_files, writer_name
 
@@ -85,6 +85,14 @@ def test_every_second_of_a_restarted_run_is_in_one_part(tmp_path):
     }
     assert (its.wall_seconds, its.steps_redone) == (pytest.approx(ended), 4)
     assert its.share == pytest.approx(120 / ended)
+
+
+def test_waiting_for_a_late_rank_is_not_useful(tmp_path):
+    extra = {step: {BACKWARD + WAITING: 5} for step in range(10)}
+    ended = attempt(tmp_path, 0, 0, range(10), extra=extra, of=2)
+    seconds = stepscope.load(tmp_path).goodput().seconds
+    assert (seconds["useful"], seconds["ranks"]) == pytest.approx((10 * 6, 10 * 5))
+    assert sum(seconds.values()) == pytest.approx(ended)
 
 
 def test_attempts_that_overlap_count_their_time_once(tmp_path):

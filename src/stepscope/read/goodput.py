@@ -29,8 +29,8 @@ from stepscope.schema.table import Columns, Table, join
 from stepscope.schema.tables import PHASES, SPANS, STARTUPS, SYSTEM, UPDATES
 
 PARTS: Final = (
-    "useful", "startup", "data", "evaluation", "checkpoints", "other", "redone", "stalled", "down",
-    "untimed",
+    "useful", "startup", "data", "ranks", "evaluation", "checkpoints", "other", "redone", "stalled",
+    "down", "untimed",
 )  # fmt: skip
 
 _UNACCOUNTED = 0.01
@@ -202,9 +202,12 @@ def _parts(
     saving = np.minimum(_checkpoints(leader, phases), times[:, OTHER])
     rest = times[:, OTHER] - saving
     has_forward = times[:, FORWARD] > 0  # or the step's own work is in "other"
+    work = [FORWARD, BACKWARD, OPTIMIZER]
+    waits = np.minimum(totals(phases)[1][:, work], times[:, work]).sum(axis=1)
     columns: dict[str, Any] = {
-        "useful": times[:, [FORWARD, BACKWARD, OPTIMIZER]].sum(axis=1) + rest * ~has_forward,
+        "useful": times[:, work].sum(axis=1) - waits + rest * ~has_forward,
         "data": times[:, DATA],
+        "ranks": waits,
         "evaluation": times[:, EVALUATION],
         "checkpoints": saving,
         "other": rest * has_forward,
