@@ -6,6 +6,8 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import ModuleType
 
 import pytest
 import torch
@@ -94,6 +96,18 @@ def test_a_warning_stops_nothing_unless_it_is_named(tmp_path):
             recorder.log({"loss": value})
             recorder.flush()
     assert [finding.rule for finding in stepscope.load(tmp_path).findings()] == ["loss_spike"]
+
+
+@pytest.mark.parametrize("uses_mpi", [False, True])
+def test_a_task_stops_alone_unless_others_may_wait_for_it(tmp_path, monkeypatch, uses_mpi):
+    monkeypatch.setenv("PMI_RANK", "0")
+    monkeypatch.setenv("PMI_SIZE", "2")
+    if uses_mpi:
+        monkeypatch.setitem(sys.modules, "mpi4py.MPI", ModuleType("mpi4py.MPI"))
+    taken = []
+    with suppress(StopTraining), stepscope.start(tmp_path, on_finding="stop") as recorder:
+        loop(recorder, mlp(), taken)
+    assert (len(taken) == 20) == uses_mpi
 
 
 @pytest.mark.slow

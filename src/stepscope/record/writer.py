@@ -1,6 +1,7 @@
 """One process's part of a run: a queue, and the sinks that a background thread empties it into."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -139,7 +140,9 @@ class Writer:
         outbox.start()
 
         is_alone = self.rank is None or manifest.rank_is_assumed
-        self.stop = Stop(alone=is_alone)
+        # Tasks that talk through MPI would wait for ever for one that had stopped.
+        uses_mpi = manifest.world_size > 1 and "mpi4py.MPI" in sys.modules
+        self.stop = Stop(alone=is_alone and not uses_mpi)
         self._actions = Actions(routes, outbox.uri, self.stop, self._claim_crash)
         self._actions.speaks_for_job = is_alone or not manifest.rank
         self._distributed_stop = find_store and DistributedStop(
