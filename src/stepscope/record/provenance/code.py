@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.formats.plain import text
+from stepscope.record.exit_status import is_interactive
 from stepscope.record.provenance.git import UNANSWERED, Repository, version_of
 from stepscope.secrets import mask, mask_config, remember
 
@@ -118,7 +119,7 @@ def _script() -> Path | None:
     """The file that Python was started with, or the notebook of a kernel."""
     main = vars(sys.modules.get("__main__") or sys)
     names = [main.get("__file__"), main.get("__vsc_ipynb_file__")]
-    if "ipykernel" in sys.modules:
+    if is_interactive():
         names += map(os.environ.get, ("JPY_SESSION_NAME", "STEPSCOPE_ENTRY"))
     with suppress(OSError):
         paths = (Path(name) for name in names if isinstance(name, str))
