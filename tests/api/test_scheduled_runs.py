@@ -174,8 +174,21 @@ def test_all_pods_and_restarts_of_a_kubernetes_job_share_a_run(process, pod):
 
 
 def test_pods_that_train_alone_get_a_run_each(process):
-    found = [process(JOBSET_NAME="sweep", JOB_COMPLETION_INDEX=index) for index in (0, 1, 0)]
+    found = [process(fails=True, JOBSET_NAME="a", JOB_COMPLETION_INDEX=it) for it in (0, 1, 0)]
     assert found[0] == found[2] != found[1]
+
+
+def test_a_kubernetes_job_does_not_hide_the_finished_run_of_its_namesake(process):
+    first = process(value=1, JOBSET_NAME="llm")
+    later = [
+        process(value=2, fails=True, JOBSET_NAME="llm"),
+        process(value=3, JOBSET_NAME="llm"),
+        process(value=4, start={"resume": True}, JOBSET_NAME="llm"),
+        process(value=5, JOBSET_NAME="llm"),
+    ]
+    assert later == [f"{first}_2"] * 3 + [f"{first}_3"]
+    assert points(f"runs/{first}") == [(0, 1)]
+    assert points(f"runs/{first}_2") == [(0, 3), (1, 4)]
 
 
 def test_a_master_on_an_ordinary_machine_makes_no_job(process):

@@ -101,19 +101,57 @@ def test_a_fault_is_found_while_it_trains(run):
     assert any("non_finite" in line for line in job.logs())
 
 
-def test_the_model_is_found_by_its_parts_and_later_ones_are_left(run):
+def test_the_model_is_found_by_its_parts_and_a_sweeps_later_ones_get_runs(run):
     job = run("""
         unused = torch.optim.Adam(mlp().parameters())
         model = nn.ModuleDict({"body": nn.Linear(8, 4), "head": nn.Linear(4, 1)})
         call = lambda inputs: model.head(model.body(inputs))
         train(call, torch.optim.Adam(model.parameters()))
         train(call, torch.optim.SGD(model.parameters(), lr=0.01))
-        second = mlp()
-        train(second, torch.optim.Adam(second.parameters()))
+        import gc, weakref
+        trials = weakref.WeakSet()
+        for steps in 3, 4, 5:
+            trials.add(model := mlp())
+            if steps == 4:
+                model[2].weight.data[0, 0] = float("nan")
+            train(model, torch.optim.Adam(model.parameters()), steps)
+        gc.collect()
+        print("trials in memory:", len(trials))
     """)
     names = ["body.bias", "body.weight", "head.bias", "head.weight"]
     assert weights(job.output) == {name: list(range(10)) for name in names}
+    later = [weights(f"{job.output}/run-{number}")["0.weight"] for number in (2, 3, 4)]
+    assert later == [list(range(steps)) for steps in (3, 4, 5)]
+    found = [it for it in stepscope.check(job.output) if it.severity == "critical"]
+    assert [(it.rule, it.run, it.layer) for it in found] == [("non_finite", "run-3", "2")]
+    assert "trials in memory: 1" in job.logs()
+
+
+def test_a_model_that_trains_between_probes_stays_recorded(run):
+    job = run("""
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            train(model, optimizer)
+            probe = nn.Linear(8, 1)
+            train(probe, torch.optim.Adam(probe.parameters()))
+    """)
+    assert weights(job.output)["0.weight"] == list(range(15))
+    assert weights(f"{job.output}/run-2")["weight"] == list(range(5))
     assert "later models" in not_measured(job.output)
+    assert all(it.severity == "info" for it in stepscope.check(job.output))
+
+
+def test_a_start_that_is_never_reached_is_named_as_why_nothing_was_recorded(run):
+    job = run("""
+        import stepscope
+
+        model = mlp()
+        if not model.training:
+            stepscope.start()
+        train(model, torch.optim.Adam(model.parameters()))
+    """)
+    assert "has a call of stepscope.start() and never made it" in "".join(job.logs())
 
 
 def test_the_halves_of_a_gan_share_their_steps(run):

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from stepscope.api.run_sample import RunSample, is_contemporary, last_step_of
@@ -107,6 +108,12 @@ def next_attempt(store: Store, rank: Rank, step: int | None, resume: bool) -> At
 def what_is_there(store: Store) -> RunReader | None:
     """The whole run, at the cost of listing it and of reading every manifest."""
     return None if _is_absent(store) else _ask(store, partial(_read_whole, store))
+
+
+def has_finished(run: Path) -> bool:
+    """The answer is the same for every rank, and costs few reads however many there are."""
+    past = _look_back(LocalStore(run), Rank())
+    return past is not None and past.run.status == "finished"
 
 
 def _look_back(store: Store, rank: Rank) -> _Past | None:

@@ -13,7 +13,7 @@ from functools import cache, partial, wraps
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stepscope.api.job_run import claim, job_output
+from stepscope.api.job_run import LEFT_TO_SCRIPT, claim, job_output
 from stepscope.api.summary_writer import SummaryWriter
 from stepscope.errors import describe
 from stepscope.formats.framing import frame
@@ -39,6 +39,8 @@ class AutologSession:
         """The recorder of a callback that the script did not ask for, while it is training."""
         self.is_logged: Callable[[str], bool] = lambda tag: False
         """Whether that callback records a tag itself."""
+        self._later: Recorder | None = None
+        """The run of a model that trains after the first, as in a sweep."""
         self._discovery: Discovery | None = None
         self._has_callbacks = False
 
@@ -59,10 +61,17 @@ class AutologSession:
 
     def watch(self, model: object, optimizer: Any) -> None:
         if self.recorder is None and _records_itself():
+            claim(LEFT_TO_SCRIPT)
             self._give_way()
             return
         self.recorder = self.recorder or self._start(steps_taken(optimizer))
         self.recorder.watch(model, optimizer)
+
+    def watch_later(self, model: object, optimizer: Any, *, is_next: bool) -> None:
+        if is_next or not self._later:
+            self._close_later()
+            self._later = self._start(steps_taken(optimizer))
+        self._later.watch(model, optimizer)
 
     def miss(self, what: str, why: str) -> None:
         if writer := self.recorder and self.recorder._open_writer():
@@ -86,8 +95,14 @@ class AutologSession:
         """The script records for itself."""
         if self._discovery:
             self._discovery.close()
+        self._close_later()
         if recorder := self.recorder:
             self.recorder = None
+            recorder.close()
+
+    def _close_later(self) -> None:
+        if recorder := self._later:
+            self._later = None
             recorder.close()
 
 

@@ -21,6 +21,8 @@ from stepscope.storage.sagemaker import container_run
 
 RECORDED = "recorded"
 """The claim of any of a job's processes that has begun a run."""
+LEFT_TO_SCRIPT = "left"
+"""The claim of any whose model was not recorded, because the script was to call ``start``."""
 
 _turns: "defaultdict[Rank, count[int]]" = defaultdict(lambda: count(1))
 _calls: "defaultdict[object, count[int]]" = defaultdict(lambda: count(1))
@@ -45,7 +47,7 @@ def scheduled_run(rank: Rank, config: Mapping[str, Any], *, goes_on: bool) -> Pa
     job = slurm_job()
     invocation = Invocation.here(next(_calls[os.getpid(), job, restart_count(), rank[:2]]), config)
     if job is None:
-        return kubernetes_run(rank, invocation)
+        return kubernetes_run(rank, invocation, goes_on=goes_on)
     try:
         return SlurmRuns(job, rank, invocation, goes_on=goes_on).find()
     except (OSError, ValueError, StepscopeError) as error:

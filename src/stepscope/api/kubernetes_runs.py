@@ -7,8 +7,10 @@ made only of what every pod knows, and what every restart knows again.
 import os
 import re
 import socket
+from itertools import count
 from pathlib import Path
 
+from stepscope.api.attempts import has_finished
 from stepscope.api.invocation import Invocation, digest
 from stepscope.frameworks.ranks import Rank
 
@@ -17,7 +19,8 @@ _FIRST_POD = re.compile(r"(.+?)(?:-node-0-0|-master-0|-worker-0|-\d+-0)")
 _INDEXES = re.compile(r"(-\d{1,5}){1,2}$")
 
 
-def kubernetes_run(rank: Rank, invocation: Invocation) -> Path | None:
+def kubernetes_run(rank: Rank, invocation: Invocation, *, goes_on: bool) -> Path | None:
+    """``goes_on`` if the call of ``start`` resumes, or has a first step."""
     first_pod, own_pod = _first_pod(), _indexed_pod()
     job = os.environ.get("JOBSET_NAME") or _job_of(first_pod) or _INDEXES.sub("", own_pod)
     if not job:
@@ -27,7 +30,17 @@ def kubernetes_run(rank: Rank, invocation: Invocation) -> Path | None:
     place = [own_pod, indexes] if rank.world_size == 1 else first_pod
     tail = digest([place, invocation.script, invocation.arguments])[:8]
     name = f"{job}-{tail}" + (f"-{invocation.call}" if invocation.call > 1 else "")
-    return Path("runs", re.sub(r"[^\w.-]", "-", name))
+    return _of_this_job(Path("runs", re.sub(r"[^\w.-]", "-", name)), goes_on)
+
+
+def _of_this_job(first: Path, goes_on: bool) -> Path:
+    """A finished run was that of an earlier job of this name, which a new attempt would hide."""
+    last = first
+    for number in count(2):
+        if not (following := first.with_name(f"{first.name}_{number}")).exists():
+            break
+        last = following
+    return following if not goes_on and has_finished(last) else last
 
 
 def _first_pod() -> str:

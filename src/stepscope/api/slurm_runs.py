@@ -14,13 +14,12 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from stepscope.api.attempts import what_is_there
+from stepscope.api.attempts import has_finished
 from stepscope.api.invocation import Invocation, digest
 from stepscope.formats.process import launcher
 from stepscope.frameworks.ranks import Rank
 from stepscope.record.scheduler import restart_count
 from stepscope.storage.polling import Poller
-from stepscope.storage.uris import open_for_reading
 
 _FOLDER = ".launches"
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
@@ -91,8 +90,8 @@ class SlurmRuns:
             if len(alike) > 1:
                 return None
             if alike:
-                is_sure = fields == len(own) or self._goes_on or not self._has_finished(alike[0])
-                return alike[0] if is_sure else None
+                is_sure = fields == len(own) or self._goes_on
+                return alike[0] if is_sure or not has_finished(self._path(alike[0])) else None
         return None
 
     def _runs(self) -> dict[int, Invocation]:
@@ -102,10 +101,6 @@ class SlurmRuns:
                 number = int(path.name.removeprefix("run-"))
                 runs[number] = Invocation(*json.loads(path.read_bytes()))
         return runs
-
-    def _has_finished(self, number: int) -> bool:
-        run = what_is_there(open_for_reading(self._path(number)))
-        return run is not None and run.status == "finished"
 
     def _path(self, number: int) -> Path:
         return self._first if number == 1 else self._first.with_name(f"{self._first.name}-{number}")

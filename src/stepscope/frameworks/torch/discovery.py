@@ -14,11 +14,17 @@ from stepscope.frameworks.torch import hooks
 from stepscope.frameworks.torch.shards import local
 from stepscope.frameworks.torch.tensors import values_of
 
+_MOST_LATER_RUNS = 100
+"""A script may make a model for each of its steps, as in meta-learning."""
+
 
 class Finder(Protocol):
     """Is told of each model that ``Discovery`` finds, and of each that it misses."""
 
     def watch(self, model: nn.Module, optimizer: Optimizer) -> None: ...
+
+    def watch_later(self, model: nn.Module, optimizer: Optimizer, *, is_next: bool) -> None:
+        """A model that trains after the first. ``is_next`` if it replaces the other such models."""
 
     def miss(self, what: str, why: str) -> None: ...
 
@@ -29,15 +35,22 @@ class Discovery:
     A model is found when it is first called, so that its first step is seen whole.
 
     One that no hook sees, such as compiled code, is found at its optimizer's first step.
+
+    The optimizers that are made with no step between them are a *round*, such as a GAN's two. A
+    later round's models are a sweep's next trial, unless they share parameters with watched ones.
     """
 
     def __init__(self, finder: Finder) -> None:
         self._finder, self._is_on = finder, True
         self._waiting: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
         """Optimizers that have yet to step, each with the parameters whose model was found."""
-        self._late: WeakSet[Optimizer] = WeakSet()
+        self._rounds: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._round, self._is_round_over = 0, False
         self._seen: set[int] = set()
         self._watched: list[tuple[nn.Module, Optimizer]] = []
+        self._later: list[tuple[nn.Module, Optimizer]] = []
+        self._replaced: WeakSet[Optimizer] = WeakSet()
+        self._runs_left = _MOST_LATER_RUNS
         self._has_stepped = False
         self._forward_hook: hooks.Listener | None = None
         # It stays for good: torch does not let one be removed while a step is calling it.
@@ -46,13 +59,13 @@ class Discovery:
     def add(self, optimizer: Optimizer) -> None:
         if self._is_on:
             self._waiting[optimizer], self._seen = set(), set()
-            if self._has_stepped and self._watched:
-                self._late.add(optimizer)
+            self._round, self._is_round_over = self._round + self._is_round_over, False
+            self._rounds[optimizer] = self._round
             if self._forward_hook is None:
                 self._forward_hook = hooks.Listener(self._before)
 
     def close(self) -> None:
-        self._is_on, self._watched = False, []
+        self._is_on, self._watched, self._later = False, [], []
         self._waiting.clear()
         self._stop_listening()
 
@@ -75,6 +88,15 @@ class Discovery:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer in self._waiting:
             self._guarded(self._first_step, optimizer)
+        elif optimizer in self._replaced:
+            self._guarded(self._went_on, optimizer)
+
+    def _went_on(self, optimizer: Optimizer) -> None:
+        """Models that take turns are no sweep, so those that are watched now stay watched."""
+        self._runs_left = 0
+        self._replaced.discard(optimizer)
+        if all(each is not optimizer for _, each in self._watched):
+            self._miss_later_models()
 
     def _first_step(self, optimizer: Optimizer) -> None:
         if _only_makes_state(optimizer):
@@ -87,7 +109,7 @@ class Discovery:
             is_apart = not any(_held(other) & _held(each) for _, each in self._watched)
             if not found and is_apart and (model := _model_of(_held(other))) is not None:
                 self._found(model, other)
-        self._has_stepped = bool(self._watched)
+        self._has_stepped = self._is_round_over = bool(self._watched)
         self._stop_listening()
 
     def _found(self, model: nn.Module, optimizer: Optimizer) -> None:
@@ -95,12 +117,30 @@ class Discovery:
             return
         own = _parameters(model)
         self._waiting[optimizer] |= own
-        if optimizer in self._late and not any(own & _parameters(m) for m, _ in self._watched):
-            # A watched model stays in memory, so watching a sweep's could exhaust it.
-            self._finder.miss("later models", "give each of them a stepscope.start() of its own")
-            return
-        self._watched.append((model, optimizer))
-        self._finder.watch(model, optimizer)
+        if self._rounds[optimizer] and not any(own & _parameters(m) for m, _ in self._watched):
+            self._found_later(model, optimizer)
+        else:
+            self._watched.append((model, optimizer))
+            self._finder.watch(model, optimizer)
+
+    def _found_later(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """A watched model stays in memory, so of a sweep's only the first and the latest are."""
+        own, its_round = _parameters(model), self._rounds[optimizer]
+        is_next = not any(
+            self._rounds[each] == its_round or own & _parameters(other)
+            for other, each in self._later
+        )
+        if is_next:
+            if not self._runs_left:
+                self._miss_later_models()
+                return
+            self._replaced.update(each for _, each in (*self._watched, *self._later))
+            self._later, self._runs_left = [], self._runs_left - 1
+        self._later.append((model, optimizer))
+        self._finder.watch_later(model, optimizer, is_next=is_next)
+
+    def _miss_later_models(self) -> None:
+        self._finder.miss("later models", "give each of them a stepscope.start() of its own")
 
     def _stop_listening(self) -> None:
         if self._forward_hook:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from stepscope.api.job_run import RECORDED
+from stepscope.api.job_run import LEFT_TO_SCRIPT, RECORDED
 from stepscope.api.outboxes import is_disabled
 from stepscope.errors import NotFoundError, StepscopeError
 from stepscope.jobs.inside import processes
@@ -139,10 +139,13 @@ class NodeSupervisor:
                 if "logdir" in claims
                 else "no training was recorded"
             )
-            notify(
-                f"{what}, as the script trained no model with a PyTorch optimizer. To record any "
-                "other loop, call stepscope.start() in it or use one of stepscope.callbacks."
+            why = (
+                "has a call of stepscope.start() and never made it. Make that call, or remove it"
+                if LEFT_TO_SCRIPT in claims
+                else "trained no model with a PyTorch optimizer. To record any other loop, call "
+                "stepscope.start() in it or use one of stepscope.callbacks"
             )
+            notify(f"{what}, as the script {why}.")
 
     def _reason(self, code: int) -> str | None:
         with suppress(OSError):
