@@ -91,6 +91,24 @@ def test_a_birth_in_the_forward_pass(tmp_path, fault, layer, at):
     assert birth(tmp_path) == (at, layer, "forward")
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_weights_that_begin_spoilt_are_blamed_and_not_their_layers_code(tmp_path, value):
+    model = network()
+    model[1].side.weight.data[0, 0] = value
+    train(tmp_path, model, 3)
+    assert birth(tmp_path) == (0, "1.side", "forward")
+    assert problems(tmp_path)[0].message == "1.side.weight was not finite before its first update."
+
+
+def test_a_checkpoint_that_was_saved_after_a_nan_is_blamed(tmp_path):
+    model = network()
+    for parameter in (parameters := [*model.parameters()]):
+        parameter.data.fill_(math.nan)
+    train(tmp_path, model, 3, step=500)
+    assert birth(tmp_path) == (500, "0.first", "forward")
+    assert f"nor were {len(parameters) - 1} more" in problems(tmp_path)[0].message
+
+
 @STEPS
 @pytest.mark.parametrize("layer", ["1", "1.inner.1"])
 @pytest.mark.parametrize("fault", NAN_BACKWARD)

@@ -16,6 +16,7 @@ from stepscope.schema.table import Columns
 from stepscope.schema.tables import (
     NON_FINITE,
     OBSERVATIONS,
+    PARAMETERS,
     SCALARS,
     UPDATES,
 )
@@ -43,7 +44,7 @@ class NonFiniteRule(Rule):
     ones. ``evidence["phase"]`` says where it was born:
 
     - ``input``: it was already in the batch.
-    - ``forward``: in that layer's forward pass.
+    - ``forward``: in that layer's forward pass, or in the weights that it began with.
     - ``backward``: in that layer's backward pass, or with no layer, in the loss function.
     - ``update``: in the optimizer. No layer is named if it reached them all.
     - ``log``: only a logged value shows it.
@@ -59,7 +60,7 @@ class NonFiniteRule(Rule):
     """
 
     name = "non_finite"
-    reads = (NON_FINITE, OBSERVATIONS, SCALARS, UPDATES)
+    reads = (NON_FINITE, OBSERVATIONS, PARAMETERS, SCALARS, UPDATES)
 
     def __post_init__(self) -> None:
         self._events: list[NonFinite] = []
@@ -74,8 +75,14 @@ class NonFiniteRule(Rule):
         self._bad_norms: dict[str, tuple[int, int]] = {}  # of the logged norms, likewise
         self._zero_loss_step: int | None = None
         self._singular: dict[str | None, list[str]] = {}  # each layer's kinds of risky operation
+        self._spoilt: dict[int, list[Parameter]] = {}  # those that were not finite when first seen
 
     def update(self, window: Window) -> Iterator[Finding]:
+        for block in window[PARAMETERS]:
+            # A frozen one with infinities may be a mask.
+            bad = block[np.isnan(block.norm) | (np.isinf(block.norm) & block.is_trainable)]
+            for step, tag, layer in zip(bad.step.tolist(), bad.tag, bad.layer, strict=True):
+                self._spoilt.setdefault(step, []).append(Parameter(tag, layer))
         for record in walk(self._marked(window), self._is_alert):
             if isinstance(record, NonFinite):
                 self._events.append(record)
@@ -259,7 +266,16 @@ class NonFiniteRule(Rule):
     def _born_at(self, birth: NonFinite, **evidence: Any) -> Finding:
         value, layer = _WORDS[birth.kind], birth.layer
         subject = layer or "the model's own forward()"
-        if birth.phase == "input":
+        if spoilt := self._spoilt_weights(birth):
+            others = len(self._spoilt[birth.step]) - 1
+            message = f"{spoilt[0]} was not finite before its first update"
+            message += f", nor {'were' if others > 1 else 'was'} {others} more." if others else "."
+            advice = (
+                "Go back to an earlier checkpoint. If none was loaded, initialise what torch.empty "
+                "or to_empty made."
+            )
+            evidence["parameters"] = spoilt[:10]
+        elif birth.phase == "input":
             message = f"The input of {layer or 'the model'} already held a value that is {value}."
             advice = "Check this step's batch and its preprocessing."
             if layer:  # it was called directly, so the code before it was not seen
@@ -282,7 +298,7 @@ class NonFiniteRule(Rule):
                 "The forward pass and the gradient it was given were finite."
             )
             advice = "Look there for sqrt, norm, pow or log at zero, also behind a torch.where."
-        if birth.phase != "input" and (kinds := self._singular.get(layer)):
+        if birth.phase != "input" and not spoilt and (kinds := self._singular.get(layer)):
             *others, last = (_OPERATIONS[each] for each in kinds)
             listed = f"{', '.join(others)} or {last}" if others else last
             message += f" The likely cause is {listed}."
@@ -297,6 +313,12 @@ class NonFiniteRule(Rule):
             advice=advice,
             evidence={"phase": birth.phase, "kind": birth.kind, **evidence},
         )
+
+    def _spoilt_weights(self, birth: NonFinite) -> list[str]:
+        """Those in a layer where a value was born, as it cannot be told from the layer's code."""
+        spoilt = self._spoilt.get(birth.step, ()) if birth.phase == "forward" else ()
+        inside = f"{birth.layer}." if birth.layer else ""
+        return [each.tag for each in spoilt if f"{each.layer}.".startswith(inside)]
 
     def _logged(self, scalar: Scalar) -> Finding:
         kind = str(scalar.value)
