@@ -129,9 +129,17 @@ def _end(ranks, handler, slack):
     for each in ranks if handler else ():
         each.stdout.readline()
         each.terminate()
-    began, codes = time.monotonic(), [each.wait(HUNG_AFTER) for each in ranks]
+    began, codes = time.monotonic(), [*map(_exit_code, ranks)]
     broken = [f"a rank exited with {code}" for code in codes if code != HANDLERS.get(handler, 0)]
     return broken + ["it outlasted its grace"] * (time.monotonic() - began > 30 + slack)
+
+
+def _exit_code(process):
+    try:
+        return process.wait(HUNG_AFTER)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        return process.wait()
 
 
 def _judge(uri, last, logged, current):

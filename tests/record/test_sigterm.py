@@ -109,6 +109,13 @@ def test_a_script_that_handles_it_and_finishes_has_finished(tmp_path):
     assert stepscope.load(tmp_path / "run").status == "finished"
 
 
+def test_the_scripts_handler_runs_once_though_the_signal_did_not_interrupt_its_wait(tmp_path):
+    install = "signal.signal(15, lambda *_: (print('saved'), time.sleep(0.6), sys.exit(3)))"
+    # Another thread takes it, as if it had come just before the wait began.
+    wait = "signal.pthread_sigmask(signal.SIG_BLOCK, [15]); time.sleep(100)"
+    assert preempt(tmp_path, after=install, wait=wait) == (3, "saved\n")
+
+
 def test_a_script_sees_the_handlers_that_it_would_have(tmp_path):
     def mine(*_):
         pass

@@ -80,6 +80,7 @@ class _Chained:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        _watchdog.was_handled = True
         _watchdog.hurry(FLUSH_TIMEOUT)
         with exit_status.watching_abrupt_exits():
             self.handler(number, frame)
@@ -100,6 +101,8 @@ class _Watchdog:
     def __init__(self) -> None:
         self.clients: list[SigtermClient] = []
         self.last_heard = self.last_interrupted = -math.inf
+        self.was_handled = False
+        """Whether a script's own handler has been called."""
         self.seen: object = None
         """The handler that was in place when it was last looked at."""
         self.terminator: int | None = None
@@ -224,6 +227,10 @@ class _Watchdog:
         is_ours = isinstance(_signal.getsignal(signal.SIGTERM), _Default)
         if not (self._is_terminating.locked() or (is_ours and self._rearmed < heard - 1)):
             self.hurry(0)
+            if self._awaits_handler():
+                time.sleep(_MAIN_PATIENCE)
+                if self._awaits_handler():
+                    _wake_main_thread()
             return
         time.sleep(_MAIN_PATIENCE)
         frame = frame_of(threading.main_thread().ident or 0)
@@ -231,6 +238,9 @@ class _Watchdog:
             with_timeout(DEADLINE, lambda: self.terminate(frame))
         time.sleep(max(heard + DEADLINE - time.monotonic(), 0))
         _die()
+
+    def _awaits_handler(self) -> bool:
+        return not self.was_handled and isinstance(_signal.getsignal(signal.SIGTERM), _Chained)
 
 
 _watchdog = _Watchdog()
@@ -291,6 +301,19 @@ def _next_signal(reader: socket.socket) -> int:
         data, extras, _, _ = reader.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
         if all(_CREDENTIALS.unpack(extra)[0] == os.getpid() for _, _, extra in extras):
             return data[0]
+
+
+def _wake_main_thread() -> None:
+    """Interrupt a blocking call, so that Python runs the handlers that are due.
+
+    A signal that comes just as the main thread hands the GIL to one of ours interrupts nothing.
+    Another SIGTERM might call the script's handler twice, so this sends one that means nothing.
+    """
+    if not handler_address(signal.SIGURG):
+        _set_handler_address(signal.SIGURG, ctypes.CDLL(None).getpid)  # any harmless function
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        time.sleep(_MAIN_PATIENCE)
+        _set_handler_address(signal.SIGURG, None)
 
 
 def _die() -> None:
