@@ -13,7 +13,8 @@ HEAVY := slow or browser
 FRAMEWORKS := $(VENV)/frameworks
 OLDEST := $(VENV)/oldest
 NEWEST := $(VENV)/newest
-QUICK := --numprocesses 2 -m "not ($(HEAVY) or cloud)"
+# One more than CI has cores, as these spend a third of their time waiting for other processes.
+QUICK := --numprocesses 3 -m "not ($(HEAVY) or cloud)"
 CORE := $(addprefix tests/,api charts cli formats media read record server storage)
 CORE += tests/released/test_runs.py tests/test_package.py
 ON_A_DEVICE := tests/frameworks/torch tests/rules/test_non_finite.py
@@ -23,7 +24,8 @@ NEED_MNIST := test -d /usr/share/datasets/fashion-mnist || .ci/need dataset-fash
 WEB := $(VENV)/web
 WEB_BIN := $(WEB)/node_modules/.bin
 
-.PHONY: demo test test-all test-heavy test-cloud test-frameworks test-versions lint format bench gpu
+.PHONY: demo test test-all test-heavy test-cloud test-frameworks test-versions lint format gpu
+.PHONY: bench bench-speed bench-scores
 
 demo: $(VENV)/.base
 	$(BIN)/stepscope demo $(ARGS)
@@ -75,7 +77,9 @@ gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/frameworks/torch $(ARGS)
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu_overhead
 
-bench: $(VENV)/.all $(FRAMEWORKS)/.all
+bench: bench-speed bench-scores
+
+bench-speed: $(VENV)/.all $(FRAMEWORKS)/.all
 	$(BIN)/python -m benchmarks.import_time
 	$(FRAMEWORKS)/bin/python -m benchmarks.device_cost
 	$(BIN)/python -m benchmarks.watch_overhead transformer
@@ -96,6 +100,8 @@ bench: $(VENV)/.all $(FRAMEWORKS)/.all
 	.ci/isolated $(BIN)/python -m benchmarks.hangs
 	$(BIN)/python -m benchmarks.dashboard
 	.ci/isolated $(BIN)/python -m benchmarks.traffic
+
+bench-scores: $(VENV)/.all
 	$(BIN)/python -m benchmarks.diagnosis
 	$(BIN)/python -m benchmarks.early_warnings
 	$(BIN)/python -m benchmarks.parting
