@@ -267,9 +267,9 @@ class NonFiniteRule(Rule):
         value, layer = _WORDS[birth.kind], birth.layer
         subject = layer or "the model's own forward()"
         if spoilt := self._spoilt_weights(birth):
-            others = len(self._spoilt[birth.step]) - 1
+            more = len(self._spoilt[birth.step]) - 1
             message = f"{spoilt[0]} was not finite before its first update"
-            message += f", nor {'were' if others > 1 else 'was'} {others} more." if others else "."
+            message += f", nor {'were' if more > 1 else 'was'} {more} more." if more else "."
             advice = (
                 "Go back to an earlier checkpoint. If none was loaded, initialise what torch.empty "
                 "or to_empty made."
