@@ -13,8 +13,7 @@ HEAVY := slow or browser
 FRAMEWORKS := $(VENV)/frameworks
 OLDEST := $(VENV)/oldest
 NEWEST := $(VENV)/newest
-# One more than CI has cores, as these spend a third of their time waiting for other processes.
-QUICK := --numprocesses 3 -m "not ($(HEAVY) or cloud)"
+QUICK := --numprocesses 2 -m "not ($(HEAVY) or cloud)"
 CORE := $(addprefix tests/,api charts cli formats media read record server storage)
 CORE += tests/released/test_runs.py tests/test_package.py
 ON_A_DEVICE := tests/frameworks/torch tests/rules/test_non_finite.py

@@ -22,6 +22,8 @@ from stepscope.storage.spool import Spool
 from tests.fake_bucket import PagedBucket
 from tests.wide_runs import preempted, writer_files, writer_name
 
+pytestmark = pytest.mark.slow
+
 WIDE = 64
 
 
@@ -283,7 +285,6 @@ def test_a_child_finds_the_one_rank_in_many_that_started_it(
     assert replies.get(timeout=1) == expected
 
 
-@pytest.mark.slow
 def test_another_tools_large_run_is_resumed_after_its_last_step(bucket):
     for step in range(300):
         events = tfevents.scalar(step, 1e9 + step, "loss", 1.0)

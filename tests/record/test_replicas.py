@@ -15,6 +15,8 @@ from stepscope.schema.table import join
 from stepscope.schema.tables import REPLICAS, UPDATES
 from tests.helpers import alarms, not_measured, points
 
+pytestmark = pytest.mark.slow
+
 TENSORS, STEPS, DRIFTS = 48, 60, 40
 
 

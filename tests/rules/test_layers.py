@@ -9,6 +9,8 @@ import stepscope
 from stepscope.records import Units
 from tests.helpers import mlp, problems, regression_loss, train
 
+pytestmark = pytest.mark.slow
+
 
 def leading(path):
     return [(each.rule, each.layer) for each in problems(path) if not each.caused_by]

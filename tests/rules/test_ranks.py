@@ -13,6 +13,8 @@ from stepscope.frameworks.ranks import Rank
 from stepscope.server.state import ServerState
 from tests.helpers import mlp, not_measured
 
+pytestmark = pytest.mark.slow
+
 RULES = ["replica_drift", "duplicate_data"]
 
 

@@ -18,6 +18,8 @@ from stepscope.schema.phases import phases_of
 from stepscope.schema.table import as_columns
 from stepscope.schema.tables import SCALARS, UPDATES
 
+pytestmark = pytest.mark.slow
+
 STEPS = 1500
 HEALTHY = Flag.TRAINABLE | Flag.HAS_GRADIENT | Flag.OPTIMIZED | Flag.CALLED
 MISHAPS = [

@@ -17,6 +17,8 @@ from stepscope.compat.smdebug.profiler.profiler_config_parser import ProfilerCon
 from tests.compat.smdebug.jobs import EVAL, GLOBAL, LOSS, TRAIN, Job, every, smd
 from tests.helpers import points, run_script, wait_until
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = (
     "export_tensorboard=False, tensorboard_dir=None, dry_run=False, reduction_config=None, "
     "save_config=None, include_regex=None, include_collections=None, save_all=False, "

@@ -18,6 +18,8 @@ from stepscope.compat.smdebug.core import json_config
 from tests.compat.smdebug.jobs import EVAL, LOSS, TRAIN, Job, Net, every, smd
 from tests.helpers import not_measured, points, problems, script_command
 
+pytestmark = pytest.mark.slow
+
 
 def test_names_steps_and_collections_are_those_that_smdebug_gave(tmp_path, shared_data):
     expected = json.loads((shared_data / "smdebug/b_modes/expected.json").read_text())
@@ -207,7 +209,6 @@ def test_weights_updated_by_hand_are_followed_too(tmp_path):
     assert run.spans().query("name == 'backward'")["step"].tolist() == [0, 1, 2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["one", "all"])
 def test_include_workers_under_ddp(tmp_path, workers):
     code = """

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import stepscope
 from tests.rules.structure.jobs import BATCH, Job, Network, TextJob, causes, job, table, texts
 
+pytestmark = pytest.mark.slow
+
 
 def by_class(self):
     rows = table(16 * BATCH)

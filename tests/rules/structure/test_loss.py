@@ -26,6 +26,8 @@ from tests.rules.structure.jobs import (
     texts,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def hot(labels):
     return F.one_hot(labels, CLASSES).float()

@@ -18,6 +18,8 @@ from tests.rules.structure.jobs import (
     job,
 )
 
+pytestmark = pytest.mark.slow
+
 
 class Holding(nn.Module):
     def __init__(self, held, use=lambda held, x: held[0](x)):

@@ -10,6 +10,8 @@ import stepscope
 from tests.helpers import problems
 from tests.rules.structure.jobs import Job, causes, job
 
+pytestmark = pytest.mark.slow
+
 
 def in_order(words):
     """A step that does these things. ``half`` is the backward pass of a micro-batch."""
