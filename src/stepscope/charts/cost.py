@@ -16,7 +16,7 @@ TIME_PARTS: Final[Mapping[str, tuple[str, str]]] = {
     "useful": ("useful steps", "#12a594"),
     "startup": ("start-up", "#a56eff"),
     "data": ("waiting for data", PARTS["data"]),
-    "ranks": ("waiting for other ranks", "#f4a3d0"),
+    "ranks": ("waiting for other ranks", "#9c2f6e"),
     "evaluation": ("evaluation", PARTS["evaluation"]),
     "checkpoints": ("checkpoints", "#3e7bfa"),
     "other": ("other work", NEUTRAL),
