@@ -15,6 +15,8 @@ import stepscope
 from stepscope import StepscopeError, SummaryWriter
 from tests.helpers import cli
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
@@ -184,7 +186,6 @@ def test_layers_that_the_step_did_not_measure_are_named_too(tmp_path):
     assert "just before it, in layer 1" in message
 
 
-@pytest.mark.slow
 def test_a_setting_whose_effect_grows_from_the_last_bits_is_no_rounding(tmp_path):
     def run(name, **options):
         job = Job()
@@ -239,7 +240,6 @@ def test_the_tolerance_suits_the_dtype(good, tmp_path):
     assert ((found := stepscope.diff(coarse, changed)).step, found.cause) == (5, "data")
 
 
-@pytest.mark.slow
 def test_other_seeds_part_at_once_and_differ_by_more_than_noise_only_with_a_fault(tmp_path):
     steps = range(160)
     first, second = (Job(seed).run(tmp_path / str(seed), steps) for seed in (0, 1))
@@ -336,7 +336,6 @@ def test_config_and_model_changes_are_listed(good, tmp_path):
     ]
 
 
-@pytest.mark.slow
 def test_code_and_packages_are_compared(tmp_path):
     def git(*args):
         who = "-c", "user.name=a", "-c", "user.email=a@example.com"
@@ -394,7 +393,6 @@ def test_plain_tensorboard_logs_are_compared_by_their_curves(tmp_path):
         against(reward=loss)
 
 
-@pytest.mark.slow
 def test_the_command_is_a_regression_test(good, tmp_path):
     other = Job().run(tmp_path / "b", change=setting("offset", 7), config={"lr": "\x1b[2J[red]"})
     parted = cli("diff", good, other, "--json")

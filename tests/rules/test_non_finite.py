@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 import stepscope
 from tests.helpers import log_all, mlp, problems, regression_loss, train, untimed
 
+pytestmark = pytest.mark.slow
+
 # Faults come at a step with scheduled statistics, and at one without.
 STEPS = pytest.mark.parametrize("at", [0, 8])
 

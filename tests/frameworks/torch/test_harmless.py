@@ -33,6 +33,8 @@ from tests.helpers import (
     untimed,
 )
 
+pytestmark = pytest.mark.slow
+
 
 class Recurrent(nn.Module):
     def __init__(self):

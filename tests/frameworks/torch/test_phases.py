@@ -14,6 +14,8 @@ from tests.frameworks.torch import slow_job
 from tests.frameworks.torch.slow_job import PHASES, Job
 from tests.helpers import mlp, problems, torchrun, train
 
+pytestmark = pytest.mark.slow
+
 DELAY = 0.05
 
 
@@ -122,7 +124,6 @@ def test_a_slow_loader_is_found_with_the_time_at_stake(tmp_path):
     assert finding.evidence["seconds"] == pytest.approx(sum(job.slept["data"][5:20]), rel=0.3)
 
 
-@pytest.mark.slow
 def test_checkpoints_are_no_slow_loader_even_where_none_is_seen(tmp_path):
     job = Job(forward=DELAY)
     job.train(
@@ -194,7 +195,6 @@ def ranks(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("run", "phase"), [*zip(PHASES, PHASES, strict=True), ("sharded", "data")])
 def test_the_late_rank_is_named_with_its_phase_and_its_cost(ranks, run, phase):
     (finding,) = [each for each in stepscope.check(ranks / run) if each.rule == "straggler"]
@@ -202,12 +202,10 @@ def test_the_late_rank_is_named_with_its_phase_and_its_cost(ranks, run, phase):
     assert finding.evidence["a_step"] == pytest.approx(0.1, rel=0.3)
 
 
-@pytest.mark.slow
 def test_an_even_job_raises_nothing_though_one_rank_saves_checkpoints(ranks):
     assert [each for each in stepscope.check(ranks / "even") if each.severity != "info"] == []
 
 
-@pytest.mark.slow
 def test_two_ranks_sample_their_host_once_and_each_leave_a_trace(ranks):
     system = stepscope.load(ranks / "even").system()
     processes = system[system["metric"] == "job_processes"]
