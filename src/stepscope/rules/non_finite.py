@@ -315,7 +315,7 @@ class NonFiniteRule(Rule):
         )
 
     def _spoilt_weights(self, birth: NonFinite) -> list[str]:
-        """Those in a layer where a value was born, as it cannot be told from the layer's code."""
+        """The weights inside the birth's layer that were not finite before their first update."""
         spoilt = self._spoilt.get(birth.step, ()) if birth.phase == "forward" else ()
         inside = f"{birth.layer}." if birth.layer else ""
         return [each.tag for each in spoilt if f"{each.layer}.".startswith(inside)]
